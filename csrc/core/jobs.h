@@ -1,0 +1,102 @@
+// Everything that a backend is told about a call. The binding has checked it all.
+#pragma once
+
+#include <cstdint>
+
+#include "core/channel_array.h"
+#include "core/moments.h"
+#include "core/pointwise.h"
+#include "core/statistics.h"
+#include "core/view.h"
+
+namespace complexnorm {
+
+// y = activation(weight z + bias), for the whitened sample z.
+struct Parameters {
+  ChannelArray weights, biases;
+  bool activated = false;
+  ChannelArray slopes;  // if present, they replace `fixed_slope`
+  double fixed_slope = 1;
+
+  CN_INLINE Mat2<double> weight(int64_t c) const {
+    return weights ? weights.matrix(c) : diagonal(1.0, 1.0);
+  }
+  CN_INLINE Vec2<double> bias(int64_t c) const {
+    return biases ? biases.vector(c) : Vec2<double>{};
+  }
+  CN_INLINE double slope(int64_t c) const { return slopes ? slopes.get(c) : fixed_slope; }
+};
+
+// Which statistics normalise. A backward must be given the same as its forward.
+struct Mode {
+  bool batch_statistics = true;
+  bool whiten = true;
+  int correction = 0;  // 1 normalises by the unbiased covariance
+};
+
+// The first phase of a synchronised forward.
+struct MomentsJob {
+  Geometry geometry;
+  View input;
+  Moments* moments;  // out: one per channel
+};
+
+struct ForwardJob {
+  Geometry geometry;
+  View input, output;  // they may be the same
+  Parameters parameters;
+  Mode mode;
+  double eps;
+  RunningStatistics running;          // with batch statistics: updated if present; without: read
+  const Moments* gathered = nullptr;  // [rank][channel]; if present, it replaces the reduction
+  int64_t ranks = 0;
+  Statistics* statistics;  // out: one per channel
+
+  CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered; }
+};
+
+// Also one row of the (C, 6) tensor that synchronised layers add up.
+struct AffineGradients {
+  Mat2<double> weight;
+  Vec2<double> bias;
+};
+
+// Every output is optional, and the passes that run follow from those that are present.
+struct BackwardJob {
+  Geometry geometry;
+  View grad_output;
+  View saved;  // the forward's input or output; absent if neither pass reads it
+  bool saved_is_output = false;
+  const Statistics* statistics;
+  Parameters parameters;
+  Mode mode;
+  const AffineGradients* joined = nullptr;  // over all ranks; replaces the local sums in grad_input
+
+  View grad_input;
+  ChannelArray grad_weight, grad_bias;
+  ChannelArray grad_slope;  // per channel, even where the channels share a slope
+  AffineGradients* local = nullptr;
+
+  CN_INLINE bool needs_products() const {
+    return grad_weight || local || (grad_input && mode.batch_statistics && !joined);
+  }
+  CN_INLINE bool reduces() const { return needs_products() || grad_bias || grad_slope; }
+  CN_INLINE Saved read_by_reduce() const { return reading(needs_products()); }
+  CN_INLINE Saved read_by_apply() const { return reading(mode.batch_statistics); }
+
+ private:
+  CN_INLINE Saved reading(bool needs_sample) const {
+    if (parameters.activated) return saved_is_output ? Saved::kOutput : Saved::kInput;
+    return needs_sample ? Saved::kLinear : Saved::kNothing;
+  }
+};
+
+// Asks whether backward could work from an output of this dtype.
+struct InvertibilityJob {
+  int64_t channels;
+  DType dtype;
+  Parameters parameters;
+  bool* all_invertible;  // out: one flag
+};
+
+}  // namespace complexnorm

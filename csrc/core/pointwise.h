@@ -1,0 +1,165 @@
+// The work done on each sample. T is float, double, or SIMD lanes that overload the two primitives.
+// Every fused operation is spelled out, so backward recomputes the forward's sign bit for bit.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "core/mat2.h"
+
+namespace complexnorm {
+
+CN_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+CN_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+
+CN_INLINE float if_positive(float test, float a, float b) { return test > 0 ? a : b; }
+CN_INLINE double if_positive(double test, double a, double b) { return test > 0 ? a : b; }
+
+template <class T>
+CN_INLINE Vec2<T> multiply_add(const Mat2<T>& m, const Vec2<T>& v, const Vec2<T>& offset) {
+  return {multiply_add(m.xx, v.re, multiply_add(m.xy, v.im, offset.re)),
+          multiply_add(m.yx, v.re, multiply_add(m.yy, v.im, offset.im))};
+}
+
+template <class T>
+CN_INLINE Vec2<T> evaluate(const Affine<T>& f, const Vec2<T>& v) {
+  return multiply_add(f.matrix, v, f.offset);
+}
+
+// Each part of v, times `slope` where that part of `test` is not positive. Adding zero turns ReLU's
+// -0 into 0.
+template <class T>
+CN_INLINE Vec2<T> leak(const Vec2<T>& test, const Vec2<T>& v, const T& slope) {
+  return {if_positive(test.re, v.re, multiply_add(v.re, slope, T{})),
+          if_positive(test.im, v.im, multiply_add(v.im, slope, T{}))};
+}
+
+// Centres a channel and brings it to unit size before any matrix touches it. The scales are powers
+// of two, so this rounds as a plain subtraction does, but cannot overflow.
+template <class T>
+struct Frame {
+  Vec2<T> scale, shift;
+};
+
+template <class T>
+CN_INLINE Vec2<T> centre(const Frame<T>& frame, const Vec2<T>& x) {
+  return {multiply_add(x.re, frame.scale.re, frame.shift.re),
+          multiply_add(x.im, frame.scale.im, frame.shift.im)};
+}
+
+// y = activation(affine(centre(x)))
+template <class T>
+struct ForwardMap {
+  Frame<T> frame;
+  Affine<T> affine;
+  T slope;
+};
+
+template <bool kActivated, class T>
+CN_INLINE Vec2<T> forward_sample(const ForwardMap<T>& map, const Vec2<T>& x) {
+  const Vec2<T> y = evaluate(map.affine, centre(map.frame, x));
+  return kActivated ? leak(y, y, map.slope) : y;
+}
+
+// What a backward pass reads beside the gradient.
+enum class Saved {
+  kNothing,
+  kLinear,  // the input or the output of a layer without activation; only the frame differs
+  kInput,   // the input of an activated layer
+  kOutput,  // the output of an activated layer
+};
+
+// Calls f with `saved` as a compile-time constant.
+template <class F>
+CN_INLINE auto dispatch(Saved saved, F&& f) {
+  switch (saved) {
+    case Saved::kNothing: return f(std::integral_constant<Saved, Saved::kNothing>{});
+    case Saved::kLinear: return f(std::integral_constant<Saved, Saved::kLinear>{});
+    case Saved::kInput: return f(std::integral_constant<Saved, Saved::kInput>{});
+    default: return f(std::integral_constant<Saved, Saved::kOutput>{});
+  }
+}
+
+// Leads from a saved sample back to what the forward saw.
+template <class T>
+struct Recovery {
+  ForwardMap<T> forward;  // when the output was saved, the frame centres the output
+  T inverse_slope;
+};
+
+template <class T>
+struct Recovered {
+  Vec2<T> gradient;  // with respect to the value before the activation
+  Vec2<T> centred;
+  Vec2<T> before_activation;
+};
+
+template <Saved kSaved, class T>
+CN_INLINE Recovered<T> recover(const Recovery<T>& recovery, const Vec2<T>& g,
+                               const Vec2<T>& saved) {
+  const ForwardMap<T>& forward = recovery.forward;
+  if constexpr (kSaved == Saved::kOutput) {
+    const Vec2<T> before = leak(saved, saved, recovery.inverse_slope);
+    return {leak(saved, g, forward.slope), centre(forward.frame, before), before};
+  } else if constexpr (kSaved == Saved::kInput) {
+    const Vec2<T> centred = centre(forward.frame, saved);
+    const Vec2<T> before = evaluate(forward.affine, centred);
+    return {leak(before, g, forward.slope), centred, before};
+  } else {
+    return {g, centre(forward.frame, saved), Vec2<T>{}};
+  }
+}
+
+// Terms that one float32 accumulator may take before it is flushed to float64. With 32, a constant
+// gradient lost 7 units in the last place.
+constexpr int kTermsPerFlush = 16;
+
+template <class T>
+struct GradientSums {
+  Vec2<T> gradient;
+  Mat2<T> product;  // of gradient centred^T
+  T slope;
+};
+
+template <class T>
+CN_INLINE GradientSums<T> merge(const GradientSums<T>& a, const GradientSums<T>& b) {
+  return {a.gradient + b.gradient, a.product + b.product, a.slope + b.slope};
+}
+
+template <Saved kSaved, class T>
+CN_INLINE void accumulate(GradientSums<T>& sums, const Recovery<T>& recovery, const Vec2<T>& g,
+                          const Vec2<T>& saved) {
+  const Recovered<T> sample = recover<kSaved>(recovery, g, saved);
+  sums.gradient = sums.gradient + sample.gradient;
+  if constexpr (kSaved != Saved::kNothing) {
+    Mat2<T>& p = sums.product;
+    p.xx = multiply_add(sample.gradient.re, sample.centred.re, p.xx);
+    p.xy = multiply_add(sample.gradient.re, sample.centred.im, p.xy);
+    p.yx = multiply_add(sample.gradient.im, sample.centred.re, p.yx);
+    p.yy = multiply_add(sample.gradient.im, sample.centred.im, p.yy);
+  }
+  if constexpr (kSaved == Saved::kInput || kSaved == Saved::kOutput) {
+    const Vec2<T>& before = sample.before_activation;
+    sums.slope = if_positive(before.re, sums.slope, multiply_add(g.re, before.re, sums.slope));
+    sums.slope = if_positive(before.im, sums.slope, multiply_add(g.im, before.im, sums.slope));
+  }
+}
+
+// dx = from_gradient g + from_sample(centred)
+template <class T>
+struct BackwardMap {
+  Recovery<T> recovery;
+  Mat2<T> from_gradient;
+  Affine<T> from_sample;
+};
+
+template <Saved kSaved, class T>
+CN_INLINE Vec2<T> backward_sample(const BackwardMap<T>& map, const Vec2<T>& g,
+                                  const Vec2<T>& saved) {
+  const Recovered<T> sample = recover<kSaved>(map.recovery, g, saved);
+  const Vec2<T> through_statistics =
+      kSaved == Saved::kNothing ? Vec2<T>{} : evaluate(map.from_sample, sample.centred);
+  return multiply_add(map.from_gradient, sample.gradient, through_statistics);
+}
+
+}  // namespace complexnorm
