@@ -1,0 +1,127 @@
+// A thin SIMD number type, which the formulas in core/ take in place of float or double.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+#include "core/dtype.h"
+#include "cpu/simd/portable.h"
+
+namespace complexnorm::cpu {
+
+template <class Isa, class T>
+struct Lanes {
+  using Scalar = T;
+  using Native = Vector<T, Isa::kBytes>;
+  static constexpr int kCount = Isa::kBytes / sizeof(T);
+
+  Native v;
+
+  static CN_INLINE Lanes all(T value) { return {value - Native{}}; }
+  CN_INLINE Lanes operator+(Lanes other) const { return {v + other.v}; }
+  CN_INLINE Lanes operator-(Lanes other) const { return {v - other.v}; }
+
+  // Pairwise, which keeps the chain of dependent additions short.
+  CN_INLINE T sum() const { return sum_halves<Isa::kBytes>(v); }
+
+ private:
+  template <int kBytes>
+  static CN_INLINE T sum_halves(Vector<T, kBytes> whole) {
+    if constexpr (kBytes == 2 * sizeof(T)) {
+      return whole[0] + whole[1];
+    } else {
+      Vector<T, kBytes / 2> halves[2];
+      memcpy(halves, &whole, kBytes);
+      return sum_halves<kBytes / 2>(halves[0] + halves[1]);
+    }
+  }
+};
+
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> multiply_add(Lanes<Isa, T> a, Lanes<Isa, T> b, Lanes<Isa, T> c) {
+  return {Isa::multiply_add(a.v, b.v, c.v)};
+}
+
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> if_positive(Lanes<Isa, T> test, Lanes<Isa, T> a, Lanes<Isa, T> b) {
+  return {test.v > 0 ? a.v : b.v};
+}
+
+// As many float64 lanes as a vector has float32 lanes.
+template <class Isa>
+struct WideLanes {
+  using Half = Lanes<Isa, double>;
+
+  Half low, high;
+
+  CN_INLINE WideLanes operator+(const WideLanes& b) const { return {low + b.low, high + b.high}; }
+  CN_INLINE WideLanes operator-(const WideLanes& b) const { return {low - b.low, high - b.high}; }
+  CN_INLINE double sum() const { return (low + high).sum(); }
+};
+
+template <class Isa>
+CN_INLINE WideLanes<Isa> multiply_add(const WideLanes<Isa>& a, const WideLanes<Isa>& b,
+                                      const WideLanes<Isa>& c) {
+  return {multiply_add(a.low, b.low, c.low), multiply_add(a.high, b.high, c.high)};
+}
+
+template <class Isa>
+CN_INLINE WideLanes<Isa> widen(Lanes<Isa, float> x) {
+  return {{Isa::template to_doubles<0>(x.v)}, {Isa::template to_doubles<1>(x.v)}};
+}
+
+template <class Isa>
+CN_INLINE Lanes<Isa, double> widen(Lanes<Isa, double> x) {
+  return x;
+}
+
+// The structs of core/ hold nothing but numbers of their one parameter type. That lets the
+// functions below move whole structs between scalars and lanes, field by field.
+template <template <class> class Struct, class T>
+using Fields = std::array<T, sizeof(Struct<T>) / sizeof(T)>;
+
+template <template <class> class Struct, class T, class F, size_t... kField>
+CN_INLINE auto map_fields(const Struct<T>& in, F f, std::index_sequence<kField...>) {
+  const auto fields = bit_cast<Fields<Struct, T>>(in);
+  using Result = decltype(f(fields[0]));
+  return bit_cast<Struct<Result>>(Fields<Struct, Result>{f(fields[kField])...});
+}
+
+template <template <class> class Struct, class T, class F>
+CN_INLINE auto map_fields(const Struct<T>& in, F f) {
+  return map_fields(in, f, std::make_index_sequence<sizeof(Struct<T>) / sizeof(T)>{});
+}
+
+template <class V, template <class> class Struct>
+CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
+  return map_fields(in, [](typename V::Scalar field) { return V::all(field); });
+}
+
+template <template <class> class Struct, class V>
+CN_INLINE auto widen_fields(const Struct<V>& in) {
+  return map_fields(in, [](const V& field) { return widen(field); });
+}
+
+template <template <class> class Struct, class V>
+CN_INLINE auto sum_lanes(const Struct<V>& in) {
+  return map_fields(in, [](const V& field) { return field.sum(); });
+}
+
+template <class T, template <class> class Struct, class V>
+CN_INLINE Struct<T> get_lane(const Struct<V>& in, int lane) {
+  Fields<Struct, T> fields;
+  const char* bytes = reinterpret_cast<const char*>(&in) + lane * sizeof(T);
+  for (size_t i = 0; i < fields.size(); ++i) memcpy(&fields[i], bytes + i * sizeof(V), sizeof(T));
+  return bit_cast<Struct<T>>(fields);
+}
+
+template <class T, template <class> class Struct, class V>
+CN_INLINE void set_lane(Struct<V>& out, int lane, const Struct<T>& in) {
+  const auto fields = bit_cast<Fields<Struct, T>>(in);
+  char* bytes = reinterpret_cast<char*>(&out) + lane * sizeof(T);
+  for (size_t i = 0; i < fields.size(); ++i) memcpy(bytes + i * sizeof(V), &fields[i], sizeof(T));
+}
+
+}  // namespace complexnorm::cpu

@@ -1,0 +1,77 @@
+// Cuts a tensor into blocks. The cuts follow from the geometry alone and fix the order of every
+// sum, so neither the number of threads nor the choice of channels can change a result.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/view.h"
+#include "cpu/passes.h"
+
+namespace complexnorm::cpu {
+
+struct ChannelRange {
+  int64_t first, count;
+};
+
+enum class Direction { kAscending, kDescending };
+
+class Tiling {
+ public:
+  explicit Tiling(const Geometry& geometry);
+
+  const Geometry& geometry() const { return geometry_; }
+  Order order() const { return order_; }
+  // The most channels that one block may span.
+  int64_t group() const { return group_; }
+  // A channel's blocks form this many tiles. Each tile has a partial sum, and may have a thread.
+  int64_t tiles() const { return tiles_; }
+
+  template <class Visit>
+  void for_each_block(ChannelRange channels, int64_t tile, Direction direction, Visit visit) const {
+    const int64_t begin = blocks_ * tile / tiles_, end = blocks_ * (tile + 1) / tiles_;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t index = direction == Direction::kAscending ? i : begin + end - 1 - i;
+      const int64_t row = index / pieces_ * block_rows_;
+      const int64_t rows = std::min(block_rows_, geometry_.outer - row);
+      if (order_ == Order::kPlanes) {
+        const int64_t start = index % pieces_ * piece_;
+        visit(
+            Block{row, channels.first, start, rows, 1, std::min(piece_, geometry_.inner - start)});
+      } else {
+        visit_columns(channels, row, rows, visit);
+      }
+    }
+  }
+
+ private:
+  void cut_planes();
+  void cut_columns();
+
+  template <class Visit>
+  void visit_columns(ChannelRange channels, int64_t row, int64_t rows, Visit& visit) const {
+    const auto visit_rows = [&](int64_t first, int64_t count, int64_t step, int64_t side_by_side) {
+      if (count == 0) return;
+      visit(Block{first, channels.first, 0, count, step,
+                  side_by_side * channels.count * geometry_.inner, geometry_.inner,
+                  channels.count});
+    };
+    const int64_t folded = rows / fold_;
+    if (channels.count == geometry_.channels) {
+      visit_rows(row, folded, fold_, fold_);
+    } else {  // the same sums in the same order, from rows that are no longer adjacent
+      for (int64_t phase = 0; phase < fold_; ++phase) visit_rows(row + phase, folded, fold_, 1);
+    }
+    visit_rows(row + folded * fold_, rows % fold_, 1, 1);
+  }
+
+  Geometry geometry_;
+  Order order_;
+  int64_t group_ = 1;
+  int64_t block_rows_ = 1;
+  int64_t pieces_ = 1, piece_ = 0;  // a long plane is cut into pieces of this length
+  int64_t fold_ = 1;                // narrow rows are laid side by side to fill the vectors
+  int64_t blocks_, tiles_;
+};
+
+}  // namespace complexnorm::cpu
