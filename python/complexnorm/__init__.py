@@ -1,0 +1,30 @@
+"""Complex batch normalisation for PyTorch, on fused CPU and CUDA kernels."""
+
+from . import _native, ops, scratch
+from ._info import build_info
+from ._modules import (
+    ComplexBatchNorm,
+    ComplexBatchNorm1d,
+    ComplexBatchNorm2d,
+    ComplexBatchNorm3d,
+    SyncComplexBatchNorm,
+)
+from ._sync_conversion import convert_sync_batchnorm, revert_sync_batchnorm
+from ._update_bn import update_bn
+
+__all__ = [
+    "ComplexBatchNorm",
+    "ComplexBatchNorm1d",
+    "ComplexBatchNorm2d",
+    "ComplexBatchNorm3d",
+    "SyncComplexBatchNorm",
+    "build_info",
+    "convert_sync_batchnorm",
+    "ops",
+    "revert_sync_batchnorm",
+    "scratch",
+    "update_bn",
+]
+
+# Saved programs that embed the ops can then be loaded after a bare import.
+_native.load_installed()

@@ -1,0 +1,102 @@
+"""The one function behind every layer: it settles the call, and picks the route that runs it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _eager, _inplace, _reference, _traced
+from ._call import Batch, Call, Conventions, Mode, Parameters, Parts, Running
+from ._checks import Input, check_eps, check_momentum
+from ._native import has_kernels
+from ._torch_private import is_recomputing, under_forward_ad, under_func_transform
+
+_OURS = Conventions()
+
+
+def normalize(
+    batch: Batch,
+    parameters: Parameters,
+    running: Running | None,
+    batch_statistics: bool,
+    eps: float,
+    *,
+    whiten: bool = True,
+    inplace: bool = False,
+    group: dist.ProcessGroup | None = None,
+    conventions: Conventions = _OURS,
+) -> Input:
+    """Normalise by the batch's statistics and update `running`, if given; or else by `running`."""
+    check_eps(eps)
+    if running is not None and (running.mean.requires_grad or running.cov.requires_grad):
+        raise ValueError("running_mean and running_cov get no gradient, but one requires it")
+    if not batch_statistics:
+        group = None
+        eps = eps if conventions.eps_in_eval else 0.0
+    elif batch.samples == 1 and group is None:
+        raise ValueError(
+            "Expected more than 1 value per channel when training, got input of shape "
+            f"{tuple(batch.parts[0].shape)}"
+        )
+    elif running is not None:
+        running = _pending_update(running, batch, group, eps, conventions)
+
+    mode = Mode(
+        batch_statistics, whiten, int(conventions.batch_unbiased), batch.layout, batch.channel_dim
+    )
+    call = Call(batch, parameters, mode, running, eps, inplace, group)
+    route = _choose_route(call)
+    outputs, statistics = _inplace.run(route, call) if inplace else route(call)
+
+    if batch_statistics and running is not None and running.counter is not None:
+        running.counter.add_(1 if group is None else (statistics[0, 0] >= 2).to(running.counter))
+    return outputs[0] if len(outputs) == 1 else (outputs[0], outputs[1])
+
+
+def _pending_update(
+    running: Running,
+    batch: Batch,
+    group: dist.ProcessGroup | None,
+    eps: float,
+    conventions: Conventions,
+) -> Running | None:
+    """The running statistics with their rule of update spelled out, or None to leave them be."""
+    if under_func_transform():
+        raise RuntimeError(
+            "complexnorm cannot update running statistics under torch.func transforms. Call "
+            ".eval(), or build the layer with track_running_stats=False."
+        )
+    if batch.samples == 0 and group is None:
+        return None
+    if not torch.compiler.is_compiling() and is_recomputing():
+        return None
+    momentum = running.momentum
+    if momentum is None and running.counter is not None:
+        momentum = (running.counter + 1).to(torch.promote_types(running.mean.dtype, torch.float32))
+        momentum = momentum.reciprocal()
+    else:
+        check_momentum(momentum)
+        if isinstance(momentum, Tensor):
+            momentum = momentum.detach().to(running.mean.device)
+    stored_eps = eps if conventions.eps_in_running else 0.0
+    correction = int(conventions.running_unbiased)
+    return Running(running.mean, running.cov, momentum, running.counter, correction, stored_eps)
+
+
+def _choose_route(call: Call) -> Callable[[Call], tuple[Parts, Tensor]]:
+    if under_func_transform() or under_forward_ad() or torch.jit.is_tracing():
+        return _reference.run
+    if not torch.compiler.is_compiling():
+        return _eager.run if has_kernels(call.batch.parts[0].device.type) else _reference.run
+    if call.group is not None:
+        # A collective inside an autograd Function cannot be traced, so the graph breaks here.
+        return _outside_the_graph
+    if torch.onnx.is_in_onnx_export() or not has_kernels(call.batch.parts[0].device.type):
+        return _reference.run
+    return _traced.run
+
+
+def _outside_the_graph(call: Call) -> tuple[Parts, Tensor]:
+    route = _eager.run if has_kernels(call.batch.parts[0].device.type) else _reference.run
+    return torch.compiler.disable(route)(call)  # type: ignore[no-any-return]
