@@ -1,0 +1,61 @@
+import hypothesis
+import pytest
+import torch
+
+import complexnorm as cn
+from complexnorm import _eager, _native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, device):
+    """Runs a test on each instruction set of the processor."""
+    if device.type != "cpu":
+        if request.param != "baseline":
+            pytest.skip("a GPU has one instruction set")
+        yield
+        return
+    binary = _native.binary("cpu")
+    before = binary.isa()
+    binary.limit_isa(request.param)
+    try:
+        if binary.isa() != request.param:
+            pytest.skip(f"this processor has no {request.param}")
+        yield
+    finally:
+        binary.limit_isa(before)
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    """Routes every call as on a device without kernels."""
+    monkeypatch.setattr(_native, "_binaries", {"cpu": None, "cuda": None})
+
+
+@pytest.fixture(params=["kernels", "reference"])
+def backend(request):
+    if request.param == "reference":
+        request.getfixturevalue("reference")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(_eager, "_warned_of_copy", False)
+    yield
+    cn.scratch.set_limit(None)
+    assert cn.scratch.stats()["in_use"] == 0
