@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._call import HALVES, LAST, Mode, Parts
-from ._torch_private import under_func_transform
+from ._torch_private import is_jit_tracing, under_func_transform
 
 
 def split_parts(parts: Parts, mode: Mode) -> tuple[Tensor, Tensor]:
@@ -31,6 +31,6 @@ def join_parts(pair: tuple[Tensor, Tensor], like: Parts, mode: Mode) -> Parts:
 
 def _in_memory_format(x: Tensor, like: Tensor) -> Tensor:
     """Undo the reordering of cat and stack. Tracers and transforms choose their own strides."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or under_func_transform():
+    if torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform():
         return x
     return x if x.stride() == like.stride() else torch.empty_like(like).copy_(x)

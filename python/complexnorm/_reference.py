@@ -24,7 +24,7 @@ _FLOAT32_FLOOR = 2.0**-22
 class Statistics(NamedTuple):
     """Per channel, in float64."""
 
-    count: Tensor  # (C, 1, 1); 0 with running statistics
+    samples: Tensor  # (C, 1, 1); 0 with running statistics
     mean: Tensor  # (C, 2)
     covariance: Tensor  # (C, 2, 2), biased and without eps
     whitening: Tensor  # (C, 2, 2)

@@ -10,7 +10,7 @@ from . import _eager, _inplace, _reference, _traced
 from ._call import Batch, Call, Conventions, Mode, Parameters, Parts, Running
 from ._checks import Input, check_eps, check_momentum
 from ._native import has_kernels
-from ._torch_private import is_recomputing, under_forward_ad, under_func_transform
+from ._torch_private import is_jit_tracing, is_recomputing, under_forward_ad, under_func_transform
 
 _OURS = Conventions()
 
@@ -85,7 +85,7 @@ def _pending_update(
 
 
 def _choose_route(call: Call) -> Callable[[Call], tuple[Parts, Tensor]]:
-    if under_func_transform() or under_forward_ad() or torch.jit.is_tracing():
+    if under_func_transform() or under_forward_ad() or is_jit_tracing():
         return _reference.run
     if not torch.compiler.is_compiling():
         return _eager.run if has_kernels(call.batch.parts[0].device.type) else _reference.run

@@ -27,6 +27,10 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_jit_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -34,7 +38,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def is_restricted_view(view: Tensor) -> bool:
     """Whether autograd forbids writing to `view`: it came from chunk, say, or from no_grad mode."""
     autograd = torch._C._autograd
-    return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)  # type: ignore[attr-defined]
+    return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)
 
 
 def below_autograd() -> AbstractContextManager[None]:
