@@ -1,0 +1,45 @@
+// Connects the CUDA backend to torch's dispatcher, current stream and caching allocator.
+#ifndef USE_CUDA
+#define USE_CUDA  // without it, torch's headers leave out the CUDA functions
+#endif
+
+#include "cuda/cuda.h"
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "binding/device.h"
+
+namespace complexnorm::binding {
+namespace {
+
+// The stream on which torch would queue work for `device`. Under graph capture, the capturing one.
+cudaStream_t current_stream(const Device& device) {
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index(), &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+// The scratch is released while its kernels are still queued. That is safe because torch hands a
+// freed block only to later work on the same stream, and keeps a captured one for the graph.
+template <class Job>
+void run_on_stream(const Job& job, const Device& device) {
+  const torch::stable::accelerator::DeviceGuard guard(device.index());
+  ScratchGuard scratch(torch_allocator(device), ScratchGuard::Arena::kNone);
+  cuda::run(job, current_stream(device), scratch);
+}
+
+}  // namespace
+
+void launch(const MomentsJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const ForwardJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const BackwardJob& job, const Device& device) { run_on_stream(job, device); }
+
+void launch(const InvertibilityJob& job, const Device& device) {
+  const torch::stable::accelerator::DeviceGuard guard(device.index());
+  cuda::run(job, current_stream(device));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CUDA, m) { register_kernels(m); }
+
+}  // namespace complexnorm::binding

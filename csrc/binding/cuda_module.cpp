@@ -1,0 +1,21 @@
+// complexnorm._cuda. Importing it registers the CUDA kernels, and needs neither card nor driver.
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "core/scratch.h"
+#include "cuda/cuda.h"
+
+namespace py = pybind11;
+using namespace complexnorm;
+
+PYBIND11_MODULE(_cuda, m) {
+  py::list architectures;
+  for (const int number : cuda::architectures())
+    architectures.append("sm_" + std::to_string(number));
+  m.attr("architectures") = architectures;
+
+  m.def("share_scratch_ledger", [](const py::capsule& ledger) {
+    share_scratch_ledger(*ledger.get_pointer<ScratchLedger>());
+  });
+}

@@ -1,0 +1,80 @@
+// Planes order: a block takes a piece of some planes of one channel, and its threads adjacent
+// packs.
+//
+// Packs are laid on the vector boundaries of memory, not on the start of the plane. A plane of odd
+// size thus has a partial pack at each end, and whole, aligned ones between:
+//
+//   memory   |. . a a|a a a a|a a a .|        |. b b b|b b b b|b b . .|
+//   thread       0       1       2                3       4       5
+//
+// Threads run on from one plane into the next, so short planes keep them all busy too.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/operand.cuh"
+#include "cuda/tiling.h"
+
+namespace complexnorm::cuda {
+
+template <class F>
+class Planes {
+ public:
+  using Format = F;
+  static constexpr bool kOneChannel = true;
+
+  CN_DEVICE Planes(const Wave& wave, unsigned block)
+      : wave_(wave), group_(block % wave.groups), split_(block / wave.groups) {
+    const Tiling& tiling = wave.tiling;
+    first_row_ = int64_t{split_ / tiling.pieces} * tiling.block_rows;
+    first_sample_ = int64_t{split_ % tiling.pieces} * packs() * F::kPack;
+    rows_ = unsigned(smaller<int64_t>(tiling.block_rows, tiling.geometry.outer - first_row_));
+    begin_ = first_sample_ == 0 ? 0 : -F::kPack;
+    end_ = int(smaller<int64_t>(packs() * F::kPack, tiling.geometry.inner - first_sample_));
+    row_ = threadIdx.x / packs();
+    pack_ = threadIdx.x % packs();
+  }
+
+  CN_DEVICE int64_t channel() const { return wave_.first + group_; }
+  CN_DEVICE int width() const { return 1; }
+  CN_DEVICE bool reports() const { return threadIdx.x == 0; }
+  CN_DEVICE int64_t sum_index() const { return wave_.sum_index(channel(), split_); }
+  CN_DEVICE int pivot() const { return smaller(0, end_ - 1); }
+
+  CN_DEVICE Operand<F> operand(const View& view) const {
+    return {view, first_row_ * view.outer_stride + channel() * view.channel_stride +
+                      first_sample_ * F::kStep};
+  }
+
+  CN_DEVICE bool done() const { return row_ >= rows_; }
+
+  CN_DEVICE Place next(const Operand<F>& aligned_to) {
+    // Planes of whole packs have no spare pack to shift into. They are aligned, bar odd views.
+    const int may_shift = wave_.tiling.geometry.inner % F::kPack == 0 ? 0 : ~0;
+    const int start = int(pack_) * F::kPack - (aligned_to.misalignment(row_) & may_shift);
+    const Mask mask = done() ? 0 : mask_of<F::kPack>(begin_ - start, end_ - start);
+    const Place place{row_, start, mask, mask};
+    row_ += wave_.tiling.step_rows;
+    pack_ += wave_.tiling.step_packs;
+    if (pack_ >= packs()) {
+      pack_ -= packs();
+      ++row_;
+    }
+    return place;
+  }
+
+  // A thread works on the samples that it loads.
+  CN_DEVICE typename F::Samples trade(const typename F::Samples& samples) const { return samples; }
+
+ private:
+  CN_DEVICE unsigned packs() const { return wave_.tiling.block_packs; }
+
+  const Wave& wave_;
+  const unsigned group_, split_;
+  int64_t first_row_, first_sample_;  // the block's corner
+  unsigned rows_;
+  int begin_, end_;      // the samples of the plane that it can reach
+  unsigned row_, pack_;  // the thread's next pack
+};
+
+}  // namespace complexnorm::cuda

@@ -1,0 +1,78 @@
+// Cuts a tensor into thread blocks. The cuts follow from the geometry alone and fix the order of
+// every sum, so neither the card nor the choice of channels can change a result.
+#pragma once
+
+#include <cstdint>
+
+#include "core/view.h"
+
+namespace complexnorm::cuda {
+
+constexpr int kThreads = 256;  // in every block
+constexpr int kWarpSize = 32;
+constexpr int kVectorBytes = 16;
+
+// A block takes a rectangle: some rows (values of the outer index) by either a piece of one
+// channel's planes or a few columns. Its corner is a 64-bit offset, but its sides fit in 32 bits,
+// which halves the index arithmetic in the loops.
+//
+// A pack is the adjacent samples whose parts fill one vector if interleaved, and otherwise two.
+struct Tiling {
+  explicit Tiling(const Geometry& geometry);
+
+  Geometry geometry;
+  bool by_columns;
+  int pack;  // samples in a pack
+
+  int block_rows, block_packs;  // the sides of the rectangle
+  int width = 1;                // channels or columns in it: a power of two, at most a warp
+  int pieces = 1;               // rectangles side by side in a plane
+  // A thread steps kThreads packs on, which is so many rows and packs.
+  int step_rows, step_packs;
+
+  int64_t splits;            // blocks that share a channel or column; none if the tensor is empty
+  int64_t sums_per_channel;  // partial sums: one for each split of each of its columns
+
+ private:
+  void cut_planes();
+  void cut_columns();
+  void cut_rows(int64_t parts);
+};
+
+// The channels that one round of launches works on: all of them, unless scratch is limited.
+struct Wave {
+  Tiling tiling;
+  int64_t first, count;
+
+  CN_INLINE int64_t first_column() const { return first * tiling.geometry.inner; }
+  CN_INLINE int64_t end_column() const { return (first + count) * tiling.geometry.inner; }
+  // Blocks start at a whole pack, so that a wave does not spoil the alignment.
+  CN_INLINE int64_t first_block_column() const { return first_column() & -int64_t{tiling.pack}; }
+
+  // Where a channel's partial sums lie in scratch. Neighbouring channels are adjacent.
+  CN_INLINE int64_t sum_index(int64_t channel, int64_t k) const {
+    return k * count + channel - first;
+  }
+
+  // Blocks are numbered by split, then by group. A group is a channel or `width` columns.
+  unsigned groups;
+  int64_t blocks() const { return groups * tiling.splits; }
+};
+
+Wave make_wave(const Tiling& tiling, int64_t first, int64_t count);
+
+// The least power of two that is at least n, or `most`.
+int power_of_two_above(int64_t n, int most);
+
+// std::min and std::clamp are not device functions.
+template <class T>
+CN_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+CN_INLINE T clamp(T x, T low, T high) {
+  return smaller(x < low ? low : x, high);
+}
+
+}  // namespace complexnorm::cuda
