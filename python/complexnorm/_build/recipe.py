@@ -1,0 +1,45 @@
+"""The sources and flags of each binary, read from csrc/manifest.json."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED_SOURCES = "_csrc"  # where an installed package keeps its copy of csrc
+IN_CHECKOUT = not (_PACKAGE / SHIPPED_SOURCES).is_dir()
+CSRC = _PACKAGE.parents[1] / "csrc" if IN_CHECKOUT else _PACKAGE / SHIPPED_SOURCES
+
+_MANIFEST = "manifest.json"
+_SUFFIXES = (".h", ".cuh", ".cpp", ".cu")
+
+
+class Recipe(NamedTuple):
+    sources: list[str]  # relative to csrc
+    cxx_flags: list[str]
+    nvcc_flags: list[str]
+
+
+def read(csrc: Path, device_type: str) -> Recipe:
+    manifest = json.loads((csrc / _MANIFEST).read_text(encoding="utf-8"))
+    groups = ("core", "{}_kernels", "ops", "{}_ops", "{}_module")
+    sources = [
+        path.relative_to(csrc).as_posix()
+        for group in groups
+        for pattern in manifest["sources"][group.format(device_type)]
+        for path in sorted(csrc.glob(pattern))
+        if _is_source(path)
+    ]
+    flags = manifest["flags"]
+    # torch's headers declare their CUDA functions only under USE_CUDA.
+    defines = [*flags["torch"], *(["-DUSE_CUDA"] if device_type == "cuda" else [])]
+    return Recipe(sources, [*flags["cxx"], *defines], flags["nvcc"])
+
+
+def files(csrc: Path) -> list[str]:
+    """Every file that a build may read, relative to csrc."""
+    sources = (path.relative_to(csrc).as_posix() for path in csrc.rglob("*") if _is_source(path))
+    return [_MANIFEST, *sorted(sources)]
+
+
+def _is_source(path: Path) -> bool:
+    return path.suffix in _SUFFIXES and not path.name.startswith(".")  # editors leave hidden files
