@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._call import Call, Mode, Parameters, Parts, Running
+from ._checks import check_state
 from ._collectives import DifferentiableGather
 from ._forms import join_parts, split_parts
 from ._torch_private import under_forward_ad, under_func_transform
@@ -39,6 +40,7 @@ def unpack(statistics: Tensor) -> Statistics:
 
 def run(call: Call) -> tuple[Parts, Tensor]:
     batch, parameters, mode, running, eps, _, group = call
+    check_state(batch, parameters, *(running[:2] if running else (None, None)))
     re, im = split_parts(batch.parts, mode)
     if mode.batch_statistics or running is None:
         moments = _moments(re, im, mode.channel_dim)

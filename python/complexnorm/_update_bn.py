@@ -36,9 +36,13 @@ def update_bn(
             layer.reset_running_stats()
             layer.momentum = None
         model.train()
+        batches = 0
         for batch in loader:
             input = batch[0] if isinstance(batch, list | tuple) else batch
             model(input if device is None else _to(input, device))
+            batches += 1
+        if batches == 0:
+            raise ValueError("loader must yield at least one batch, got none")
     except BaseException:
         for buffer, backup in backups:
             buffer.copy_(backup)
