@@ -13,7 +13,7 @@ VERSION = "0.1.0"
 def build_info() -> dict[str, Any]:
     """Return versions, the instruction set, the CUDA architectures and the binaries' source."""
     cpu = _native.binary("cpu")
-    cuda = _native.binary("cuda") if torch.cuda.is_available() else None
+    cuda = _native.already_built("cuda")
     return {
         "version": VERSION,
         "torch": str(torch.__version__),
@@ -21,5 +21,5 @@ def build_info() -> dict[str, Any]:
         "compiler": cpu.compiler if cpu else None,
         "cpu_isa": cpu.isa() if cpu else None,
         "cuda": cuda.architectures if cuda else None,
-        "source": "installed",
+        "source": "installed" if cpu is None or _native.is_installed(cpu) else "jit",
     }

@@ -1,14 +1,23 @@
-"""Finds and loads the compiled kernels."""
+"""Finds and loads the compiled kernels: those installed, or else those in the JIT cache."""
 
-import importlib
+import contextlib
 import importlib.util
 import os
+import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
+from pathlib import Path
 from types import ModuleType
 
 from . import _scratch, _traced
+from ._build import jit, recipe, settings
+from ._build.toolchain import BuildError, NoToolkitError, Torch
 from ._torch_private import constant_when_compiled
+
+_TORCH = Torch.imported()
+_BUILD_COMMAND = "`python -m complexnorm build`"
 
 _lock = threading.RLock()
 _binaries: dict[str, ModuleType | None] = {}
@@ -19,7 +28,7 @@ def binary(device_type: str) -> ModuleType | None:
     if device_type not in _binaries:
         with _lock:
             if device_type not in _binaries:
-                _binaries[device_type] = _load(device_type)
+                _binaries[device_type] = _first_use(device_type)
     return _binaries[device_type]
 
 
@@ -28,27 +37,129 @@ def has_kernels(device_type: str) -> bool:
     return binary(device_type) is not None
 
 
+def already_built(device_type: str) -> ModuleType | None:
+    """As `binary`, except that a missing one is neither built nor complained of."""
+    with _lock:
+        if device_type not in _binaries and _wanted(device_type):
+            if device_type != "cpu" and already_built("cpu") is None:
+                return None
+            if module := _import_any(device_type):
+                _binaries[device_type] = _attach(device_type, module)
+        return _binaries.get(device_type)
+
+
 def load_installed() -> None:
-    """Load what needs no building."""
-    if importlib.util.find_spec(f"{__package__}._cpu"):
-        binary("cpu")
+    """Load what needs no building, which is all that importing the package does."""
+    _TORCH.check()
+    settings.check()
+    already_built("cpu")
+    with contextlib.suppress(ImportError):  # the CPU still works, and the first use on CUDA raises
+        already_built("cuda")
 
 
-def _load(device_type: str) -> ModuleType | None:
-    if device_type not in ("cpu", "cuda") or os.environ.get("COMPLEXNORM_BACKEND") == "reference":
-        return None
-    name = f"{__package__}._{device_type}"
-    if importlib.util.find_spec(name) is None:
-        warnings.warn(f"complexnorm has no {device_type} kernels; reinstall it", stacklevel=2)
-        return None
-    if device_type == "cpu":
-        module = importlib.import_module(name)
-        _traced.register()
-        _scratch.attach(module)
+def build(device_type: str) -> ModuleType | None:
+    """Build and load a binary unless there is one that loads. None if the settings rule it out."""
+    with _lock:
+        with contextlib.suppress(ImportError):
+            if module := already_built(device_type):
+                return module
+        if not _wanted(device_type):
+            return None
+        module = _import(device_type, jit.Target(device_type, _TORCH).build())
+        _binaries[device_type] = _attach(device_type, module)
         return module
-    cpu = binary("cpu")  # it declares the ops
-    if cpu is None:
+
+
+def is_installed(module: ModuleType) -> bool:
+    return Path(str(module.__file__)).parent == Path(__file__).parent
+
+
+def _wanted(device_type: str) -> bool:
+    if settings.reference_only():
+        return False
+    if device_type == "cuda":  # ROCm calls its devices "cuda" too
+        return settings.cuda_required() or not (settings.cuda_forbidden() or _TORCH.cuda is None)
+    return device_type == "cpu"
+
+
+def _first_use(device_type: str) -> ModuleType | None:
+    if not _wanted(device_type):
         return None
-    module = importlib.import_module(name)
-    module.share_scratch_ledger(cpu.scratch_ledger)
+    if device_type != "cpu" and binary("cpu") is None:  # it declares the ops
+        return None
+    if module := already_built(device_type):
+        return module
+    cure = f"To get them, run {_BUILD_COMMAND}."
+    if settings.jit_forced() or (recipe.IN_CHECKOUT and _installed("cpu") is None):
+        try:
+            return build(device_type)
+        except NoToolkitError as error:
+            cure = str(error)
+    missing = f"complexnorm has no {device_type.upper()} kernels"
+    if device_type == "cuda" and settings.cuda_required():
+        raise BuildError(f"{missing}, which COMPLEXNORM_CUDA=1 requires. {cure}")
+    warnings.warn(f"{missing}, and runs slower plain PyTorch instead. {cure}", stacklevel=2)
+    return None
+
+
+def _installed(device_type: str) -> Path | None:
+    files = (Path(__file__).with_name(f"_{device_type}{suffix}") for suffix in EXTENSION_SUFFIXES)
+    return next(filter(Path.is_file, files), None)
+
+
+def _candidates(device_type: str) -> Iterator[Path]:
+    if not settings.jit_forced() and (path := _installed(device_type)):
+        yield path
+    if recipe.CSRC.is_dir() and (path := jit.Target(device_type, _TORCH).finished()):
+        yield path
+
+
+def _import_any(device_type: str) -> ModuleType | None:
+    """The first candidate that loads. If some exist but none loads, the first one's error."""
+    errors = []
+    for path in _candidates(device_type):
+        try:
+            return _import(device_type, path)
+        except ImportError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _import(device_type: str, path: Path) -> ModuleType:
+    name = f"{__package__}._{device_type}"
+    if name in sys.modules:  # a second library that declared the same ops would crash the process
+        return sys.modules[name]
+    loader = ExtensionFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"complexnorm cannot load {path} under torch {_TORCH.version}: {error}\n"
+            f"Delete that file and run {_BUILD_COMMAND}, or reinstall complexnorm."
+        ) from error
+    sys.modules[name] = module
     return module
+
+
+def _attach(device_type: str, module: ModuleType) -> ModuleType:
+    if device_type == "cpu":
+        _scratch.attach(module)  # first, since it may refuse the user's limit and be tried again
+        _traced.register()
+    else:
+        module.share_scratch_ledger(sys.modules[f"{__package__}._cpu"].scratch_ledger)
+    return module
+
+
+def _renew_lock() -> None:
+    """A thread that was building during a fork does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

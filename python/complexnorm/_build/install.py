@@ -87,7 +87,7 @@ def _extension(device_type: str) -> Extension:
 def _build_binaries_command() -> type:
     from torch.utils.cpp_extension import BuildExtension
 
-    class BuildBinaries(BuildExtension):  # type: ignore[misc]
+    class BuildBinaries(BuildExtension):
         build_temp: str
 
         def run(self) -> None:

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-SHIPPED_SOURCES = "_csrc"  # where an installed package keeps its copy of csrc
-IN_CHECKOUT = not (_PACKAGE / SHIPPED_SOURCES).is_dir()
-CSRC = _PACKAGE.parents[1] / "csrc" if IN_CHECKOUT else _PACKAGE / SHIPPED_SOURCES
-
 _MANIFEST = "manifest.json"
 _SUFFIXES = (".h", ".cuh", ".cpp", ".cu")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED_SOURCES = "_csrc"  # where an installed package keeps its copy of csrc
+IN_CHECKOUT = _PACKAGE.parent.name == "python" and (_PACKAGE.parents[1] / "csrc").is_dir()
+CSRC = _PACKAGE.parents[1] / "csrc" if IN_CHECKOUT else _PACKAGE / SHIPPED_SOURCES
 
 
 class Recipe(NamedTuple):
@@ -30,9 +30,7 @@ def read(csrc: Path, device_type: str) -> Recipe:
         if _is_source(path)
     ]
     flags = manifest["flags"]
-    # torch's headers declare their CUDA functions only under USE_CUDA.
-    defines = [*flags["torch"], *(["-DUSE_CUDA"] if device_type == "cuda" else [])]
-    return Recipe(sources, [*flags["cxx"], *defines], flags["nvcc"])
+    return Recipe(sources, [*flags["cxx"], *flags["torch"]], flags["nvcc"])
 
 
 def files(csrc: Path) -> list[str]:

@@ -1,0 +1,90 @@
+"""Builds a binary into the user's cache, and finds it there again.
+
+Each configuration has a folder, in which rebuilds are incremental. A finished binary in it is
+named `<sources>-<compilers>.so`, by their digests, so finding one runs no tool and takes no lock.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+import pybind11
+
+from . import cache, recipe, toolchain
+from .toolchain import BuildError, Torch
+
+_COMPILER_VARIABLES = {"cpu": ("CXX",), "cuda": ("CXX", "CC", "CUDA_HOME", "CUDA_PATH")}
+_NVCC_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+
+class Target:
+    """One binary, from the sources as they are now."""
+
+    def __init__(self, device_type: str, torch: Torch, csrc: Path = recipe.CSRC) -> None:
+        self._device_type, self._torch, self._csrc = device_type, torch, csrc
+        self._recipe = recipe.read(csrc, device_type)
+        self._texts = {name: (csrc / name).read_text("utf-8") for name in recipe.files(csrc)}
+        self._compilers = [os.environ.get(name) for name in _COMPILER_VARIABLES[device_type]]
+        self._folder = f"{device_type}-{_digest(self._configuration())}"
+
+    def finished(self) -> Path | None:
+        """An earlier build. Unless a compiler is asked for by name, any compiler's will do."""
+        compilers = _digest(self._compilers) if any(self._compilers) else "*"
+        pattern = f"{self._folder}/{_digest(self._texts)}-{compilers}.so"
+        return next((path for root in cache.existing() for path in root.glob(pattern)), None)
+
+    def build(self) -> Path:
+        """Compile what has changed, or wait for the process that is doing so."""
+        toolkit = toolchain.find_toolkit(self._torch) if self._device_type == "cuda" else None
+        toolchain.check_compiler()
+        folder = cache.writable() / self._folder
+        binary = folder / f"{_digest(self._texts)}-{_digest(self._compilers)}.so"
+        order = {
+            "device_type": self._device_type,
+            "binary": str(binary),
+            "python_path": list(map(str, sys.path)),
+            "csrc": str(self._csrc),
+            "texts": self._texts,
+            **self._recipe._asdict(),
+        }
+        builder = subprocess.run(
+            [sys.executable, Path(__file__).with_name("builder.py")],
+            input=json.dumps(order),
+            stdout=subprocess.PIPE,
+            env={**os.environ, **toolchain.environment(toolkit)},
+            text=True,
+            errors="replace",
+        )
+        if builder.returncode != 0:
+            raise BuildError(
+                f"complexnorm could not build its {self._device_type.upper()} kernels in {folder} "
+                f"(exit status {builder.returncode}).\n{builder.stdout}"
+            )
+        return binary
+
+    def _configuration(self) -> list[object]:
+        """All that affects the binary, apart from the sources' text and the compilers."""
+        configuration: list[object] = [
+            self._torch,
+            pybind11.__version__,
+            EXTENSION_SUFFIXES[0],
+            platform.machine(),
+            platform.libc_ver(),
+            str(self._csrc),
+            self._recipe.cxx_flags,
+        ]
+        if self._device_type == "cuda":
+            variables = [os.environ.get(name) or None for name in _NVCC_VARIABLES]
+            # "native" means this machine's GPUs, and the cache may be shared with other machines.
+            host = platform.node() if "native" in variables else None
+            configuration += [self._recipe.nvcc_flags, variables, host]
+        return configuration
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

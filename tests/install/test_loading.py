@@ -1,0 +1,133 @@
+"""What a user is told when a binary is missing or broken, or a variable is wrong."""
+
+import os
+import sys
+import threading
+import warnings
+from importlib.machinery import EXTENSION_SUFFIXES
+
+import pytest
+
+from complexnorm import _native
+from complexnorm._build import jit, recipe
+from complexnorm._build.toolchain import BuildError
+from support.processes import run_python
+
+from . import scaffold
+
+
+@pytest.fixture
+def cuda_torch(monkeypatch, tmp_path):
+    """A CUDA build of torch, with only the CPU binary installed. Returns the CUDA one's place."""
+    cpu, cuda = _native.binary("cpu"), tmp_path / "_cuda.so"
+    monkeypatch.setattr(_native, "_TORCH", _native._TORCH._replace(cuda="99.0"))
+    monkeypatch.setattr(_native, "_binaries", {"cpu": cpu})
+    monkeypatch.delitem(sys.modules, "complexnorm._cuda", raising=False)
+    monkeypatch.setattr(
+        _native,
+        "_installed",
+        lambda device_type: cpu.__file__ if device_type == "cpu" else cuda.exists() and cuda,
+    )
+    return cuda
+
+
+@pytest.mark.parametrize(
+    ("forced_jit", "cure"), [("0", "python -m complexnorm build"), ("1", "CUDA 99 toolkit")]
+)
+def test_a_missing_cuda_binary_warns_once_and_says_how_to_get_it(
+    cuda_torch, monkeypatch, forced_jit, cure
+):
+    monkeypatch.setenv("COMPLEXNORM_JIT", forced_jit)
+    with pytest.warns(UserWarning, match=f"no CUDA kernels.*{cure}") as caught:
+        assert [_native.has_kernels("cuda") for _ in range(3)] == [False] * 3
+    assert len(caught) == 1
+
+
+def test_a_missing_cuda_binary_is_an_error_if_it_is_required(cuda_torch, monkeypatch):
+    monkeypatch.setenv("COMPLEXNORM_CUDA", "1")
+    with pytest.raises(BuildError, match=r"COMPLEXNORM_CUDA=1.*python -m complexnorm build"):
+        _native.binary("cuda")
+
+
+def test_devices_that_cannot_or_must_not_have_kernels_get_no_warning(cuda_torch, monkeypatch):
+    monkeypatch.setenv("COMPLEXNORM_CUDA", "0")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not any(map(_native.has_kernels, ["cuda", "mps", "meta"]))
+
+
+def test_a_broken_cuda_binary_spares_the_cpu_and_fails_each_use_alike(cuda_torch):
+    cuda_torch.write_text("not a library")
+    _native.load_installed()
+    assert _native.has_kernels("cpu")
+    for _ in range(2):
+        with pytest.raises(ImportError, match="python -m complexnorm build") as caught:
+            _native.binary("cuda")
+        assert str(caught.value.__cause__) in str(caught.value)
+
+
+def test_a_broken_cpu_binary_gives_the_loaders_error_and_the_cure(stand_in):
+    binary = stand_in / f"python/complexnorm/_cpu{EXTENSION_SUFFIXES[0]}"
+    binary.write_text("not a library")
+    result = scaffold.run(
+        sys.executable, "-c", "import complexnorm", cwd=stand_in / "python", check=False
+    )
+    assert f"complexnorm cannot load {binary}" in result.stderr
+    assert "file too short" in result.stderr
+    assert "or reinstall complexnorm" in result.stderr
+
+
+def test_forced_jit_passes_over_the_installed_binary(monkeypatch):
+    monkeypatch.setattr(_native, "_installed", lambda device_type: "installed")
+    monkeypatch.setattr(jit.Target, "finished", lambda self: "cached")
+    assert list(_native._candidates("cpu")) == ["installed", "cached"]
+    monkeypatch.setenv("COMPLEXNORM_JIT", "1")
+    assert list(_native._candidates("cpu")) == ["cached"]
+
+
+def test_a_checkout_without_a_compiler_names_the_cure_and_the_cure_works(stand_in):
+    def self_check(**variables):
+        command = [sys.executable, "-m", "complexnorm"]
+        return scaffold.run(*command, cwd=stand_in / "python", CXX="no-compiler", **variables)
+
+    refused = self_check(check=False)
+    assert refused.returncode == 1
+    assert "COMPLEXNORM_BACKEND=reference" in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert "self-check on cpu: ok" in self_check(COMPLEXNORM_BACKEND="reference").stdout
+
+
+@pytest.mark.parametrize("name", ["JIT", "CUDA", "BACKEND", "BUILD_MEMORY"])
+def test_a_bad_variable_is_named_at_import(name, monkeypatch):
+    monkeypatch.setenv(f"COMPLEXNORM_{name}", "yes")
+    with pytest.raises(ValueError, match=f"COMPLEXNORM_{name} must be .* got 'yes'"):
+        _native.load_installed()
+
+
+def test_an_old_torch_is_named_at_import():
+    result = run_python("import torch; torch.__version__ = '2.10.0'; import complexnorm", False)
+    assert "needs torch 2.11 or newer, but this is torch 2.10.0" in result.stderr
+
+
+def test_a_child_forked_during_a_build_does_not_wait_for_its_parents_thread():
+    building, forked = threading.Event(), threading.Event()
+
+    def build():
+        with _native._lock:
+            building.set()
+            forked.wait()
+
+    thread = threading.Thread(target=build)
+    thread.start()
+    building.wait()
+    child = os.fork()
+    if child == 0:
+        os._exit(0 if _native._lock.acquire(blocking=False) else 1)
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_every_source_file_is_one_that_builds_see():
+    present = {path.relative_to(recipe.CSRC).as_posix() for path in recipe.CSRC.rglob("[!.]*.*")}
+    assert present == set(recipe.files(recipe.CSRC))

@@ -1,0 +1,181 @@
+"""Installing with plain pip. It fetches the build's requirements, so these tests need an index."""
+
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import complexnorm as cn
+from complexnorm._build import recipe
+
+from . import scaffold
+from .scaffold import TRAIN_A_STEP, run, virtual_environment
+
+OUR_TORCH = torch.__version__.split("+")[0]
+OTHER_TORCH = "2.13.0" if OUR_TORCH == "2.11.0" else "2.11.0"
+
+
+def pip(python, *arguments, **variables):
+    variables = {"COMPLEXNORM_CUDA": 0, **variables}
+    return run(python, "-m", "pip", *arguments, cwd=python.parent, **variables)
+
+
+def train_a_step(python):
+    """Returns the binaries' source and whether there are kernels, and what went to stderr."""
+    environment = python.parents[1]
+    result = run(python, "-c", TRAIN_A_STEP, cwd=environment, TORCH_EXTENSIONS_DIR=environment)
+    source, kernels, location = result.stdout.strip().split(" ", 2)
+    assert Path(location).is_relative_to(environment)
+    return f"{source} {kernels}", result.stderr
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The real wheel, built from the sdist in an environment that has torch."""
+    top = tmp_path_factory.mktemp("wheel")
+    checkout = scaffold.copy_checkout(top / "checkout")
+    python = virtual_environment(top / "an environment")
+    run(python, "-c", "from setuptools import build_meta as b; b.build_sdist('..')", cwd=checkout)
+    [sdist] = top.glob("*.tar.gz")
+    log = pip(python, "wheel", "--verbose", "--no-deps", "--no-cache-dir", "-w", top, sdist)
+    [path] = top.glob("*.whl")
+    return SimpleNamespace(path=path, log=log.stdout + log.stderr)
+
+
+@pytest.fixture
+def python(tmp_path):
+    return virtual_environment(tmp_path / "an environment")
+
+
+def test_a_wheel_installs_without_a_compiler_and_trains_a_step(wheel, python):
+    pip(python, "install", wheel.path, CXX="no-compiler")
+    assert train_a_step(python) == ("installed True", "")
+
+
+def test_the_build_uses_the_users_torch_and_fetches_no_other(wheel):
+    assert f"-isystem{Path(torch.__file__).parent}/include" in wheel.log
+    assert "Collecting pybind11" in wheel.log
+    assert "Collecting torch" not in wheel.log
+
+
+def test_the_build_is_free_of_warnings(wheel):
+    assert "-Wall -Wextra" in wheel.log
+    assert "[-W" not in wheel.log
+
+
+def test_the_wheel_holds_the_whole_package_and_its_sources(wheel):
+    assert wheel.path.name.startswith(f"complexnorm-{cn.build_info()['version']}-")
+    package = scaffold.ROOT / "python/complexnorm"
+    expected = {
+        "py.typed",
+        *(path.relative_to(package).as_posix() for path in package.rglob("*.py")),
+        *(f"{recipe.SHIPPED_SOURCES}/{name}" for name in recipe.files(recipe.CSRC)),
+    }
+    with zipfile.ZipFile(wheel.path) as archive:
+        assert {f"complexnorm/{name}" for name in expected} <= set(archive.namelist())
+
+
+def test_the_binary_needs_only_the_stable_abi(wheel, tmp_path):
+    with zipfile.ZipFile(wheel.path) as archive:
+        [name] = [name for name in archive.namelist() if name.endswith(".so")]
+        binary = archive.extract(name, tmp_path)
+    symbols = run("nm", "--dynamic", "--undefined-only", "--demangle", binary, cwd=tmp_path).stdout
+    assert "aoti_torch_" in symbols
+    assert not any(f" {namespace}::" in symbols for namespace in ("at", "c10", "torch"))
+
+
+def test_the_reference_backend_installs_and_runs_without_a_compiler(stand_in, python):
+    refused = pip(python, "install", stand_in, CXX="no-compiler", check=False)
+    assert refused.returncode != 0
+    assert "COMPLEXNORM_BACKEND=reference" in refused.stdout + refused.stderr
+    pip(python, "install", stand_in, CXX="no-compiler", COMPLEXNORM_BACKEND="reference")
+    outcome, warnings = train_a_step(python)
+    assert outcome == "installed False"
+    assert warnings.count("python -m complexnorm build") == 1
+
+
+def test_a_build_in_place_compiles_only_what_changed(stand_in, compiler):
+    def build():
+        compiler.forget()
+        command = [sys.executable, "setup.py", "build_ext", "--inplace"]
+        run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0, COMPLEXNORM_BUILD_MEMORY="1GB", MAX_JOBS="")
+        return compiler.compiled()
+
+    assert len(build()) == 3
+    assert compiler.most_at_once() == 1
+    (stand_in / "csrc/core/tens.h").write_text("constexpr int kTens = 7;\n")
+    assert build() == ["part.cpp"]
+    assert scaffold.answer(next(stand_in.glob("python/complexnorm/_cpu*.so"))) == 72
+
+
+def test_requiring_cuda_fails_the_build_where_it_cannot_be_had(stand_in, tmp_path):
+    command = [sys.executable, "setup.py", "build_ext"]
+    result = run(*command, cwd=stand_in, check=False, COMPLEXNORM_CUDA=1, CUDA_HOME=tmp_path)
+    assert result.returncode != 0
+    assert "NoToolkitError" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("editable", [False, True])
+def test_a_folder_installs(stand_in, python, editable):
+    pip(python, "install", *(["--editable"] if editable else []), stand_in)
+    find = "import importlib.util as u; print(u.find_spec('complexnorm').origin)"
+    package = Path(run(python, "-c", find, cwd=python.parent).stdout).parent
+    assert package.is_relative_to(stand_in if editable else python.parents[1])
+    assert scaffold.answer(next(package.glob("_cpu*.so"))) == 42
+
+
+@pytest.mark.slow
+def test_a_git_url_installs_into_an_environment_without_torch(tmp_path):
+    checkout = scaffold.copy_checkout(tmp_path / "checkout")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--message=Test"]):
+        run("git", *command, cwd=checkout)
+    python = virtual_environment(tmp_path / "empty", borrowed=None)
+    pin = tmp_path / "constraints.txt"  # the torch that pip has fetched before
+    pin.write_text(f"torch=={OUR_TORCH}\n")
+    url = f"git+{checkout.as_uri()}"
+    pip(python, "install", "--no-compile", url, PIP_CONSTRAINT=pin, PIP_BUILD_CONSTRAINT=pin)
+    assert train_a_step(python) == ("installed True", "")
+
+
+@pytest.fixture
+def python_of_other_torch(wheel, tmp_path):
+    """Has the wheel and a CUDA build of another torch, which is kept in build/ for its size."""
+    kept = scaffold.ROOT / "build" / f"torch-{OTHER_TORCH}"
+    if not (kept / "bin/pip").exists():
+        virtual_environment(kept, borrowed=None)
+    pip(kept / "bin/python", "install", f"torch=={OTHER_TORCH}")
+    python = virtual_environment(tmp_path / "other", borrowed=scaffold.site_packages(kept))
+    pip(python, "install", wheel.path)
+    return python
+
+
+@pytest.mark.slow
+def test_the_same_wheel_passes_the_self_check_on_another_torch(python_of_other_torch, tmp_path):
+    report = run(python_of_other_torch, "-m", "complexnorm", cwd=tmp_path, CXX="no-compiler").stdout
+    assert f"torch: {OTHER_TORCH}" in report
+    assert "cpu_isa: None" not in report
+    assert "self-check on cpu: ok" in report
+
+
+@pytest.mark.slow
+def test_an_install_gets_the_cuda_binary_later(python_of_other_torch, tmp_path):
+    """This needs nvcc of the other torch's major version, but no GPU."""
+
+    def python(*arguments):
+        variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_EXTENSIONS_DIR": tmp_path / "re search"}
+        return run(python_of_other_torch, *arguments, cwd=tmp_path, **variables).stdout
+
+    assert "cuda: None" in python("-m", "complexnorm")
+    built = python("-m", "complexnorm", "build")
+    assert "cuda: ['sm_80']" in python("-m", "complexnorm"), built
+    bare_import = (
+        "import torch, complexnorm;"
+        "has = torch._C._dispatch_has_kernel_for_dispatch_key('complexnorm::batch_norm', 'CUDA');"
+        "print(has, torch.cuda.is_initialized())"
+    )
+    assert python("-c", bare_import) == "True False\n"
