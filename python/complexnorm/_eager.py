@@ -143,10 +143,13 @@ class _BatchNorm(torch.autograd.Function):
         statistics, weight, bias, slope, *saved = ctx.saved_tensors
         mode, negative_slope, eps, group, inplace, from_output, needs = ctx.settings
         parameters = Parameters(weight, bias, slope, negative_slope)
-        if _reference.backward_must_be_differentiable():
+        if _reference.must_run_backward(grad_outputs[0]):
             if group is not None or (inplace and saved):
                 layer = "an in-place" if group is None else "a synchronised"
-                raise RuntimeError(f"complexnorm cannot take higher derivatives of {layer} layer")
+                raise RuntimeError(
+                    f"complexnorm cannot batch gradients or take higher derivatives of {layer} "
+                    "layer"
+                )
             gradients = _reference.backward(
                 grad_outputs, saved, statistics, parameters, mode, eps, needs
             )

@@ -15,7 +15,7 @@ def split_parts(parts: Parts, mode: Mode) -> tuple[Tensor, Tensor]:
         half = x.shape[mode.channel_dim] // 2
         return x.narrow(mode.channel_dim, 0, half), x.narrow(mode.channel_dim, half, half)
     if mode.layout != LAST:
-        x = torch.view_as_real(x.resolve_conj() if x.is_conj() else x)
+        x = torch.view_as_real(x.resolve_conj())
     return x[..., 0], x[..., 1]
 
 

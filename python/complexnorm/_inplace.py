@@ -51,7 +51,9 @@ def _check_writable(call: Call) -> None:
         if base is not None and len(parts) == 2:
             _refuse("is a pair of views while gradients are needed")
         if base is not None and is_restricted_view(part):
-            _refuse("is a view that autograd protects, such as an output of chunk or unbind")
+            _refuse(
+                "is a view that autograd protects, as the outputs of chunk and of module hooks are"
+            )
 
 
 def _refuse(reason: str) -> None:

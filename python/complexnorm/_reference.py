@@ -15,7 +15,7 @@ from ._call import Call, Mode, Parameters, Parts, Running
 from ._checks import check_state
 from ._collectives import DifferentiableGather
 from ._forms import join_parts, split_parts
-from ._torch_private import under_forward_ad, under_func_transform
+from ._torch_private import is_batched_gradient, under_forward_ad, under_func_transform
 
 # The least determinant, relative to the product of the variances, that rounding can resolve.
 _FLOAT64_FLOOR = 2.0**-48
@@ -72,7 +72,7 @@ def _moments(re: Tensor, im: Tensor, channel_dim: int) -> Tensor:
     offsets = x - pivot[:, :, None]
     shift = offsets.sum(2) / count.clamp_min(1)
     centred = offsets - shift[:, :, None]
-    return torch.cat([count, pivot + shift, (centred @ centred.mT).flatten(1)], dim=1)
+    return torch.cat([count, pivot + shift, (centred @ centred.transpose(1, 2)).flatten(1)], dim=1)
 
 
 def _merge(gathered: Tensor) -> Tensor:
@@ -97,7 +97,9 @@ def _batch_statistics(moments: Tensor, mode: Mode, eps: float) -> Statistics:
 
 def _global_statistics(running: Running, mode: Mode, eps: float) -> Statistics:
     stored = _float64(running.cov)
-    covariance = (stored + stored.mT) / 2 if mode.whiten else stored * _identity(stored)
+    covariance = (
+        (stored + stored.transpose(1, 2)) / 2 if mode.whiten else stored * _identity(stored)
+    )
     floor = _FLOAT64_FLOOR if running.cov.dtype == torch.float64 else _FLOAT32_FLOOR
     whitening = _inverse_root(covariance, eps, floor)
     count = torch.zeros_like(covariance[:, :1, :1])
@@ -175,8 +177,14 @@ def update_running(running: Running, batch: Statistics) -> None:
     running.cov.copy_(torch.where(usable[:, None, None], cov.to(usable.device), running.cov))
 
 
-def backward_must_be_differentiable() -> bool:
-    return torch.is_grad_enabled() or under_func_transform() or under_forward_ad()
+def must_run_backward(grad_output: Tensor) -> bool:
+    """Whether this backward is being differentiated or batched, which the kernels cannot follow."""
+    return (
+        torch.is_grad_enabled()
+        or under_func_transform()
+        or under_forward_ad()
+        or is_batched_gradient(grad_output)
+    )
 
 
 def backward(

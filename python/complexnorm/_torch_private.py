@@ -27,6 +27,11 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """Whether `tensor` comes from torch.autograd.grad(..., is_grads_batched=True)."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_jit_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 

@@ -119,7 +119,7 @@ class _BatchNorm(torch.autograd.Function):
         statistics, weight, bias, slope, *saved = ctx.saved_tensors
         mode, negative_slope, eps, needs = ctx.settings
         parameters, grad_outputs = Parameters(weight, bias, slope, negative_slope), gradients[:-1]
-        if _reference.backward_must_be_differentiable():
+        if _reference.must_run_backward(grad_outputs[0]):
             exact = _reference.backward(
                 grad_outputs, saved, statistics, parameters, mode, eps, needs
             )
