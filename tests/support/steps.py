@@ -1,0 +1,15 @@
+"""A repeatable training step that touches every kernel."""
+
+import torch
+
+import complexnorm as cn
+from support import oracle
+
+
+def training_step(shape, device, dtype=torch.complex64):
+    """Returns the output, every gradient and the buffers."""
+    norm = cn.ComplexBatchNorm(shape[1], activation=torch.nn.PReLU(shape[1]), device=device)
+    oracle.randomize(norm.double())  # float64 state shows a change in the order of a sum
+    x, g = (oracle.sample(shape, device, dtype, seed) for seed in (0, 1))
+    y = norm(x.requires_grad_())
+    return y.detach(), *torch.autograd.grad(y, (x, *norm.parameters()), g), *norm.buffers()
