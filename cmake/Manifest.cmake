@@ -1,0 +1,30 @@
+# Reads csrc/manifest.json, the list of sources and flags that pip, the JIT and CMake share.
+set(manifest_path "${PROJECT_SOURCE_DIR}/csrc/manifest.json")
+file(READ "${manifest_path}" manifest)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${manifest_path}")
+
+function(complexnorm_read_list section key result)
+  string(JSON count LENGTH "${manifest}" ${section} ${key})
+  set(items "")
+  set(index 0)
+  while(index LESS count)
+    string(JSON item GET "${manifest}" ${section} ${key} ${index})
+    list(APPEND items "${item}")
+    math(EXPR index "${index} + 1")
+  endwhile()
+  set(${result} "${items}" PARENT_SCOPE)
+endfunction()
+
+function(complexnorm_read_sources group result)
+  complexnorm_read_list(sources ${group} patterns)
+  list(TRANSFORM patterns PREPEND "${PROJECT_SOURCE_DIR}/csrc/")
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  set(${result} "${sources}" PARENT_SCOPE)
+endfunction()
+
+# The flags apply to `language` alone. A Debug build keeps its own optimisation level.
+function(complexnorm_read_flags group language result)
+  complexnorm_read_list(flags ${group} flags)
+  list(TRANSFORM flags REPLACE "^-O.*" "$<$<NOT:$<CONFIG:Debug>>:\\0>")
+  set(${result} "$<$<COMPILE_LANGUAGE:${language}>:${flags}>" PARENT_SCOPE)
+endfunction()
