@@ -68,6 +68,8 @@ class Conventions(NamedTuple):
     running_unbiased: bool = True
     eps_in_running: bool = False
     eps_in_eval: bool = True
+    centre: bool = True  # False leaves the mean in; only the reference can
+    scale: bool = True  # False leaves the spread as it is; only the reference can
 
 
 class Call(NamedTuple):

@@ -38,7 +38,7 @@ def unpack(statistics: Tensor) -> Statistics:
     return Statistics(count[:, None], mean, covariance.reshape(square), whitening.reshape(square))
 
 
-def run(call: Call) -> tuple[Parts, Tensor]:
+def run(call: Call, centre: bool = True, scale: bool = True) -> tuple[Parts, Tensor]:
     batch, parameters, mode, running, eps, _, group = call
     check_state(batch, parameters, *(running[:2] if running else (None, None)))
     re, im = split_parts(batch.parts, mode)
@@ -50,7 +50,14 @@ def run(call: Call) -> tuple[Parts, Tensor]:
         statistics = _batch_statistics(moments, mode, eps)
     else:
         statistics = _global_statistics(running, mode, eps)
-    outputs = join_parts(_apply(re, im, statistics, parameters, mode), batch.parts, mode)
+    samples, mean, covariance, whitening = statistics
+    applied = Statistics(
+        samples,
+        mean if centre else torch.zeros_like(mean),
+        covariance,
+        whitening if scale else _identity(whitening).expand_as(whitening),
+    )
+    outputs = join_parts(_apply(re, im, applied, parameters, mode), batch.parts, mode)
     if mode.batch_statistics and running is not None:
         update_running(running, statistics)
     return outputs, torch.cat([field.detach().flatten(1) for field in statistics], dim=1)

@@ -1,6 +1,7 @@
 """The one function behind every layer: it settles the call, and picks the route that runs it."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -47,6 +48,8 @@ def normalize(
     )
     call = Call(batch, parameters, mode, running, eps, inplace, group)
     route = _choose_route(call)
+    if not (conventions.centre and conventions.scale):
+        route = partial(_reference.run, centre=conventions.centre, scale=conventions.scale)
     outputs, statistics = _inplace.run(route, call) if inplace else route(call)
 
     if batch_statistics and running is not None and running.counter is not None:
