@@ -1,6 +1,7 @@
 """Complex batch normalisation for PyTorch, on fused CPU and CUDA kernels."""
 
-from . import _native, ops, scratch
+from . import _native, compat, ops, scratch
+from ._compat.conversion import convert
 from ._info import build_info
 from ._modules import (
     ComplexBatchNorm,
@@ -19,6 +20,8 @@ __all__ = [
     "ComplexBatchNorm3d",
     "SyncComplexBatchNorm",
     "build_info",
+    "compat",
+    "convert",
     "convert_sync_batchnorm",
     "ops",
     "revert_sync_batchnorm",

@@ -11,6 +11,7 @@ from ._base import Norm, real_dtype, statistics_dtype
 from ._call import Parameters, Running
 from ._checks import Input, check_eps, check_input, check_integer, check_layout, check_momentum
 from ._collectives import GroupHandle
+from ._compat.checkpoints import foreign_checkpoint_error
 from ._inplace import PLAIN_RELU
 from ._routing import normalize
 
@@ -191,6 +192,15 @@ class ComplexBatchNorm(Norm):
             return Parameters(self.weight, self.bias, None, activation.negative_slope)
         _check_activation(activation, self.num_features, self.inplace)  # it may have been replaced
         return Parameters(self.weight, self.bias, None, 0.0)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        error = foreign_checkpoint_error(state_dict, prefix, metadata.get("version"))
+        if error is None:
+            super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        else:
+            rest[-1].append(error)  # load_state_dict raises these, strict or not
 
     def extra_repr(self) -> str:
         always = ("eps", "momentum", "affine", "track_running_stats")

@@ -1,0 +1,197 @@
+"""Finds other libraries' layers by their structure, and proposes drop-ins for them."""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from .._torch_private import RealBatchNorm
+from .building import around
+from .layer import DropIn
+from .libraries import LIBRARIES, Form
+from .signatures import Settings
+from .split import settings_of
+from .storage import PARAMETERS, Layout
+
+_REAL, _IMAGINARY = re.compile("real|re|r"), ("imaginary", "imag", "im", "i")
+_REAL_NORMS = (RealBatchNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_STATE_DICT_METHODS = (
+    "state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "get_extra_state",
+)
+
+
+class Refusal(Exception):
+    """Why a look-alike stays in place. The message completes "left alone, because"."""
+
+
+def resembled_libraries(module: nn.Module) -> list[str]:
+    """The libraries whose layer has this structure, the likeliest first."""
+    parts = _parts(module)
+    if parts:
+        names = [name for name, library in LIBRARIES.items() if library.parts]
+        names = [name for name in names if LIBRARIES[name].parts == parts] or names
+    else:
+        declared = _declared_names(module)
+        names = [
+            name
+            for name, library in LIBRARIES.items()
+            if not library.parts and _resembles(module, declared, library.layout)
+        ]
+    package = type(module).__module__.partition(".")[0].lower()
+    return sorted(names, key=lambda name: not name.startswith(package))
+
+
+def _parts(module: nn.Module) -> tuple[str, ...]:
+    """The names of a split layer's children, the real part's first: say bn_re and bn_im."""
+    children = module._modules
+    if len(children) == 2 and all(isinstance(c, RealBatchNorm) for c in children.values()):
+        for real, imaginary in (tuple(children), tuple(children)[::-1]):
+            for found in _REAL.finditer(real.lower()):
+                before, after = found.string[: found.start()], found.string[found.end() :]
+                if any(imaginary.lower() == before + word + after for word in _IMAGINARY):
+                    return real, imaginary
+    return ()
+
+
+def _declared_names(module: nn.Module) -> set[str]:
+    """Found without getattr, which would run a parametrisation."""
+    names = {*vars(module), *module._parameters.keys(), *module._buffers.keys()}
+    if "parametrizations" in module._modules:
+        names.update(module.get_submodule("parametrizations")._modules.keys())
+    return names
+
+
+def _resembles(module: nn.Module, declared: set[str], layout: Layout) -> bool:
+    """Whether it has the layout's matrices. Layer and group norms have no running ones."""
+    weight, cov = layout.fields["weight"], layout.fields["cov"]
+    untracked = "track_running_stats" in declared and not vars(module).get("track_running_stats")
+    if not declared.issuperset(cov.names) and not (untracked and declared.issuperset(weight.names)):
+        return False
+    # A real batch norm has some of these names too, but for vectors.
+    state = _own_state(module)
+    ranks = [
+        state[name].ndim == len(field.shape(1))
+        for field in (weight, cov)
+        for name in field.names
+        if name in state
+    ]
+    if ranks:
+        return all(ranks)
+    return declared.issuperset(cov.names) and not isinstance(module, _REAL_NORMS)
+
+
+def _own_state(module: nn.Module) -> dict[str, Tensor]:
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    return {name: tensor for name, tensor in tensors if tensor is not None}
+
+
+def candidates(module: nn.Module, libraries: Sequence[str]) -> Iterator[DropIn]:
+    """Drop-ins around the module's tensors: one for each layout that fits, in each input form.
+
+    Pasted copies often take their input in another form than the layer they were copied from.
+    """
+    parts = _parts(module)
+    holders = [module.get_submodule(part) for part in parts] or [module]
+    _check_nothing_is_lost(module, holders)
+    if parts:
+        _check_parts(module, holders)
+    fitting = [name for name in libraries if _fits(holders, LIBRARIES[name].layout)]
+    if not fitting:
+        shapes = {name: tuple(t.shape) for name, t in module.state_dict().items()}
+        raise Refusal(f"its state is not that of {' or '.join(libraries)}: it has {shapes}")
+
+    arguments = _arguments(module)
+    for form in get_args(Form):
+        if len(arguments) != (2 if form == "pair" else 1):
+            continue
+        layouts: list[Layout] = []
+        for name in sorted(fitting, key=lambda name: LIBRARIES[name].form != form):
+            if LIBRARIES[name].layout not in layouts:
+                layouts.append(LIBRARIES[name].layout)
+                try:
+                    layer = around(
+                        module, name, form, arguments, parts, _settings(holders[0], name)
+                    )
+                except (TypeError, ValueError) as error:
+                    raise Refusal(f"a drop-in cannot take its settings: {error}") from None
+                yield layer
+
+
+def _check_nothing_is_lost(module: nn.Module, holders: Sequence[nn.Module]) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Refusal("it is TorchScript")
+    for member in (module, *holders):
+        attributes = vars(member)
+        if "parametrizations" in member._modules:
+            raise Refusal("its parametrisations would be lost")
+        if any(name.endswith("_hooks") and hooks for name, hooks in attributes.items()):
+            raise Refusal("its hooks would be lost")
+        if "forward" in attributes or attributes.get("_compiled_call_impl"):
+            raise Refusal("its forward was replaced or compiled, which would be lost")
+        base = RealBatchNorm if isinstance(member, RealBatchNorm) else nn.Module
+        for method in _STATE_DICT_METHODS:
+            if getattr(type(member), method) is not getattr(base, method):
+                raise Refusal(f"its own {method} would be lost")
+    for holder in holders:
+        if holder._modules:
+            raise Refusal(f"its submodules would be lost: {', '.join(holder._modules)}")
+
+
+def _check_parts(module: nn.Module, parts: Sequence[nn.Module]) -> None:
+    if own := _own_state(module):
+        raise Refusal(f"its own state would be lost: {', '.join(own)}")
+    if parts[0] is parts[1]:
+        raise Refusal("both parts go through one batch norm")
+    if any(isinstance(p, nn.SyncBatchNorm) and type(p) is not nn.SyncBatchNorm for p in parts):
+        raise Refusal("a subclass of SyncBatchNorm cannot be probed on one rank")
+
+    def describe(part: nn.Module) -> tuple[object, ...]:
+        shapes = {name: tensor.shape for name, tensor in _own_state(part).items()}
+        return type(part), getattr(part, "process_group", None), shapes, *settings_of(part)
+
+    if describe(parts[0]) != describe(parts[1]):
+        raise Refusal("its two batch norms differ in their class, settings or mode")
+
+
+def _fits(holders: Sequence[nn.Module], layout: Layout) -> bool:
+    """Whether the shapes are the layout's, and each field is whole and of the right kind."""
+    holder = holders[0]  # the parts of a split layer are alike
+    state = _own_state(holder)
+    if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
+        raise Refusal("its parameters are not initialised yet")
+    for role, field in layout.fields.items():
+        home = holder._parameters if role in PARAMETERS else holder._buffers
+        if state.keys() & field.names and any(home.get(name) is None for name in field.names):
+            return False
+    return not any(tensor.ndim for tensor in state.values()) or layout.channels(state) is not None
+
+
+def _arguments(module: nn.Module) -> list[str]:
+    signature = inspect.signature(module.forward)
+    parameters = signature.parameters.values()
+    plain = all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+    if not plain or len(parameters) not in (1, 2):
+        raise Refusal(f"no drop-in is called as forward{signature}")
+    return list(signature.parameters)
+
+
+def _settings(holder: nn.Module, name: str) -> Settings:
+    library, state, attributes = LIBRARIES[name], _own_state(holder), vars(holder)
+    declared: Any = attributes.get("num_complex_features", attributes.get("num_features"))
+    for setting in ("eps", "momentum"):
+        if setting not in attributes:
+            raise Refusal(f"it has no attribute {setting}")
+    return Settings(
+        library.layout.channels(state) or declared,
+        attributes["eps"],
+        attributes["momentum"],
+        any(isinstance(tensor, nn.Parameter) for tensor in state.values()),
+        attributes.get("track_running_stats", bool(list(holder.buffers()))),
+        options={key: attributes[key] for key in library.options if key in attributes},
+    )
