@@ -77,7 +77,7 @@ class OnParts(nn.Module):
         if self.name == "dccrn":
             return self.layer(torch.cat((re, im), 1)).chunk(2, 1)
         if self.name == "speechbrain":
-            return self.layer(torch.cat((re, im), 1).movedim(1, -1)).movedim(-1, 1).chunk(2, 1)
+            return self.layer(torch.cat((re, im), 1).movedim(1, 3)).movedim(3, 1).chunk(2, 1)
         output = self.layer(Cplx(re, im) if self.name == "cplxmodule" else torch.complex(re, im))
         return output.real, output.imag
 
