@@ -1,0 +1,91 @@
+"""Times complexnorm against real BatchNorm, other libraries and the memory floor."""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from . import memory, ratios, report
+from .cases import CASES
+from .table import Row, measure_case
+from .timing import Timing
+
+# Huge pages are most of the story on large tensors, and are chosen when a process starts.
+_PAGE_SETTINGS = {
+    "large, huge pages for none": {"COMPLEXNORM_HUGE_PAGES": "0"},
+    "large, huge pages for all": {"THP_MEM_ALLOC_ENABLE": "1"},
+}
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--short", action="store_true", help="the table, against torch alone")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="only these rows of the table")
+    parser.add_argument("--out", type=Path, default="out", help="for the JSON and the chart")
+    return parser.parse_args()
+
+
+def _progress(text: str) -> None:
+    print(f"measuring {text}", file=sys.stderr, flush=True)
+
+
+def _large_with(name: str, environment: dict[str, str]) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks", "--cases", "large", "--out", folder]
+        subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.DEVNULL)
+        (row,) = json.loads(Path(folder, "benchmark.json").read_text())["table"]
+    timings = {contender: Timing(**timing) for contender, timing in row["timings"].items()}
+    return Row(name, row["nbytes"], row["eager"], timings)
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    device, everything = arguments.device, not (arguments.short or arguments.cases)
+    torch.manual_seed(0)
+    machine = report.describe_machine(device)
+    print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+
+    rows, names = [], arguments.cases or list(CASES)
+    for number, name in enumerate(names, 1):
+        _progress(f"{name} ({number} of {len(names)})")
+        rows.append(measure_case(CASES[name], device, arguments.short))
+    if everything and device.type == "cpu":
+        rows += [_large_with(*setting) for setting in _PAGE_SETTINGS.items()]
+    print(f"\n{report.main_table(rows)}\n")
+
+    extras: dict[str, float] = {}
+    for measurement in ratios.ALL if everything else ():
+        _progress(measurement.__name__.replace("_", " "))
+        extras.update(measurement(device, 3))
+    if extras:
+        print(report.markdown(["Ratio", "Value"], [(k, f"{v:.2f}") for k, v in extras.items()]))
+
+    sizes = memory.measure_memory() if everything else {}
+    if sizes:
+        print(f"\n{memory.memory_table(sizes)}")
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {
+        "machine": machine,
+        "table": [asdict(row) for row in rows],
+        "ratios": extras,
+        "memory": sizes,
+    }
+    (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1))
+    if importlib.util.find_spec("matplotlib"):
+        report.draw_chart(rows, machine, arguments.out / "benchmark.png")
+    else:
+        print("matplotlib is not installed, so there is no chart", file=sys.stderr)
+    print(f"\nwritten to {arguments.out}/")
+
+
+if __name__ == "__main__":
+    main()

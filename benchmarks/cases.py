@@ -1,0 +1,65 @@
+"""The shapes and formats that are measured."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .plain import Pair
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: tuple[int, ...]  # complex
+    form: str = "complex"  # what our layer gets: "complex", "pair" or "halves"
+    dtype: torch.dtype = torch.float32  # of each part
+    channels_last: bool = False
+
+    @property
+    def channels(self) -> int:
+        return self.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * math.prod(self.shape) * self.dtype.itemsize
+
+    def sample(self, device: torch.device) -> Pair:
+        """Correlated parts with a mean, so that a layer which does not whiten fails the check."""
+        re, noise = torch.randn(2, *self.shape, device=device)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        im = 0.5 * re + noise - 0.2
+        return re.to(self.dtype, memory_format=layout), im.to(self.dtype, memory_format=layout)
+
+
+def pack(parts: Pair, form: str) -> tuple[Tensor, ...]:
+    """New tensors in `form`, with the memory format of the parts."""
+    if form == "pair":
+        return tuple(part.clone() for part in parts)
+    return (torch.complex(*parts) if form == "complex" else torch.cat(parts, 1),)
+
+
+def unpack(tensors: tuple[Tensor, ...]) -> Tensor:
+    """Any form as float64 halves."""
+    if tensors[0].is_complex():
+        tensors = (tensors[0].real, tensors[0].imag)
+    return torch.cat(tensors, 1).detach().double()
+
+
+MEDIUM = Case("medium", (4, 32, 257, 65))  # DCUNet-10, first layer
+_CASES = (
+    Case("tiny", (2, 16, 8, 8)),  # the cost of a call
+    Case("small", (4, 64, 65, 17)),  # DCUNet-10, middle
+    MEDIUM,
+    Case("large", (12, 16, 128, 644)),  # DCCRN, first layer
+    Case("narrow", (64, 64, 3, 12)),  # DCUNet-16, bottleneck
+    Case("one channel", (8, 1, 640, 368)),  # an MRI slice
+    Case("dense", (4096, 512)),  # after a linear layer
+    replace(MEDIUM, name="medium, pair", form="pair"),
+    replace(MEDIUM, name="medium, halves", form="halves"),
+    replace(MEDIUM, name="medium, channels last", channels_last=True),
+    replace(MEDIUM, name="medium, bfloat16", form="halves", dtype=torch.bfloat16),
+    replace(MEDIUM, name="medium, float16", form="halves", dtype=torch.float16),
+)
+CASES = {case.name: case for case in _CASES}

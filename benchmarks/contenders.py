@@ -1,0 +1,132 @@
+"""Our layer and its rivals, each with the input form that suits it best."""
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import complexnorm as cn
+
+from .cases import Case, pack, unpack
+from .plain import Pair, PlainComplexBatchNorm
+from .timing import Step
+
+Results = tuple[tuple[Tensor, ...], tuple[Tensor, ...]]  # outputs and input gradients
+
+
+@dataclass(frozen=True)
+class Contender:
+    layer: nn.Module
+    form: str
+    gain: float = 1.0  # its initial weight, as a multiple of the identity
+    whitens: bool = True
+
+    def step(self, x: Pair, g: Pair) -> Callable[[], Results]:
+        """One training step: forward, then backward with all gradients, into fresh tensors."""
+        self.layer.to(x[0].device)
+        inputs, grads = [t.requires_grad_() for t in pack(x, self.form)], pack(g, self.form)
+        argument = tuple(inputs) if self.form == "pair" else inputs[0]
+        wanted = (*inputs, *self.layer.parameters())
+
+        def run() -> Results:
+            y = self.layer(argument)
+            outputs = y if isinstance(y, tuple) else (y,)
+            return outputs, torch.autograd.grad(outputs, wanted, grads)[: len(inputs)]
+
+        return run
+
+
+class OnHalves(nn.Module):
+    """Fits a rival into a network of real convolutions."""
+
+    def __init__(self, contender: Contender) -> None:
+        super().__init__()
+        self.layer, self.form = contender.layer, contender.form
+
+    def forward(self, x: Tensor) -> Tensor:
+        re, im = x.chunk(2, 1)
+        if self.form == "pair":
+            return torch.cat(self.layer((re, im)), 1)
+        y = self.layer(torch.complex(re, im))
+        return torch.cat((y.real, y.imag), 1)
+
+
+class Judge:
+    """Checks each contender against float64 before it is timed."""
+
+    def __init__(self, case: Case, x: Pair, g: Pair) -> None:
+        self.x, self.g = x, g
+        # Room for float32 sums, for 16-bit storage, and for the rival that divides by n - 1.
+        self.tolerance = 1e-3 + 2 * torch.finfo(case.dtype).eps + case.channels / x[0].numel()
+        exact_x, exact_g = (x[0].double(), x[1].double()), (g[0].double(), g[1].double())
+        self.expected = {}
+        for contender in (plain(case), real(case)):
+            contender.layer.double()
+            results = contender.step(exact_x, exact_g)()
+            self.expected[contender.whitens] = [unpack(tensors) for tensors in results]
+
+    def checked_step(self, contender: Contender) -> Step:
+        step = contender.step(self.x, self.g)
+        for found, expected in zip(step(), self.expected[contender.whitens], strict=True):
+            error = (unpack(found) / contender.gain - expected).abs().max() / expected.abs().max()
+            if not error <= self.tolerance:
+                raise ArithmeticError(f"{type(contender.layer).__name__} is off by {error:.2g}")
+        return step
+
+
+def ours(case: Case, **options: Any) -> Contender:
+    layer = cn.ComplexBatchNorm(case.channels, layout="halves", **options)
+    return Contender(layer, case.form, math.sqrt(0.5))
+
+
+def real(case: Case) -> Contender:
+    layer = nn.BatchNorm2d if len(case.shape) == 4 else nn.BatchNorm1d
+    return Contender(layer(2 * case.channels), "halves", whitens=False)
+
+
+def plain(case: Case) -> Contender:
+    return Contender(PlainComplexBatchNorm(case.channels), "pair")
+
+
+def compiled(case: Case) -> Contender:
+    torch.compiler.reset()
+    layer = PlainComplexBatchNorm(case.channels)
+    layer.compile(fullgraph=True, dynamic=False)
+    return Contender(layer, "pair")
+
+
+def floor(x: Pair, g: Pair) -> Step:
+    """The least traffic that a step can have: five tensor sizes, two of them fresh."""
+    (halves,), (gradient,) = pack(x, "halves"), pack(g, "halves")
+    return lambda: (halves * 2, halves + gradient)
+
+
+class _CplxAsPair(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer, self.cplx = layer, importlib.import_module("cplxmodule").Cplx
+
+    def forward(self, parts: Pair) -> Pair:
+        y = self.layer(self.cplx(*parts))
+        return y.real, y.imag
+
+
+# Module, class without its 1d or 2d, and initial gain.
+LIBRARIES = {
+    "complexPyTorch": ("complexPyTorch.complexLayers", "ComplexBatchNorm", math.sqrt(2)),
+    "torchcvnn": ("torchcvnn.nn", "BatchNorm", math.sqrt(0.5)),
+    "cplxmodule": ("cplxmodule.nn", "CplxBatchNorm", 1.0),
+    "complextorch": ("complextorch.nn", "BatchNorm", math.sqrt(0.5)),
+}
+
+
+def library(name: str, channels: int, rank: int) -> Contender:
+    module, stem, gain = LIBRARIES[name]
+    layer = getattr(importlib.import_module(module), stem + ("2d" if rank == 4 else "1d"))(channels)
+    if name == "cplxmodule":
+        return Contender(_CplxAsPair(layer), "pair", gain)
+    return Contender(layer, "complex", gain)
