@@ -1,0 +1,111 @@
+"""What a release promised: its names, its signatures, and that its checkpoints open."""
+
+import inspect
+import pickle
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import complexnorm as cn
+from support import oracle
+
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
+LAYER = (
+    "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, device=None, "
+    "dtype=None, *, whiten=True, layout=None, channel_dim=1, activation=None, inplace=False, "
+    "use_global_stats=False"
+)
+SIGNATURES = {
+    "ComplexBatchNorm": LAYER,
+    "ComplexBatchNorm1d": LAYER,
+    "ComplexBatchNorm2d": LAYER,
+    "ComplexBatchNorm3d": LAYER,
+    "SyncComplexBatchNorm": "*args, process_group=None, **kwargs",
+    "build_info": "",
+    "compat.drop_in": "name, *args, **kwargs",
+    "compat.names": "",
+    "convert": "model, *, strict=False",
+    "convert_sync_batchnorm": "model, process_group=None",
+    "ops.complex_batch_norm": (
+        "input, running_mean, running_cov, weight=None, bias=None, training=False, momentum=0.1, "
+        "eps=1e-05, *, whiten=True, layout=None, channel_dim=1, negative_slope=None, inplace=False"
+    ),
+    "revert_sync_batchnorm": "model",
+    "scratch.reset_peak": "",
+    "scratch.set_limit": "n",
+    "scratch.stats": "",
+    "update_bn": "loader, model, device=None",
+}
+SCHEMAS = [
+    "complexnorm::batch_norm(Tensor[] input, Tensor? weight, Tensor? bias, Tensor? slope, "
+    "float? negative_slope, Tensor? running_mean, Tensor? running_cov, float eps, bool whiten, "
+    "int correction, int layout, int channel_dim) -> (Tensor[] output, Tensor statistics)",
+    "complexnorm::batch_norm_backward(Tensor[] grad_output, Tensor[] input, Tensor statistics, "
+    "Tensor? weight, Tensor? bias, Tensor? slope, float? negative_slope, bool[] output_mask, "
+    "bool batch_statistics, bool whiten, int correction, int layout, int channel_dim) -> "
+    "(Tensor[] grad_input, Tensor? grad_weight, Tensor? grad_bias, Tensor? grad_slope)",
+]
+
+
+def public_signatures(module, prefix=""):
+    for name, value in vars(module).items():
+        if name.startswith("_"):
+            continue
+        if inspect.ismodule(value):
+            yield from public_signatures(value, f"{prefix}{name}.")
+        else:
+            parameters = inspect.signature(value).parameters.values()
+            bare = [p.replace(annotation=p.empty) for p in parameters]
+            yield prefix + name, str(inspect.Signature(bare))[1:-1]
+
+
+def test_public_names_and_signatures_are_exactly_these():
+    assert dict(public_signatures(cn)) == SIGNATURES
+    assert set(cn.__all__) == {name.split(".")[0] for name in SIGNATURES}
+    modules = [module.name for module in pkgutil.iter_modules(cn.__path__)]
+    assert [name for name in modules if name[0] != "_"] == ["compat", "ops", "scratch"]
+
+
+def test_layers_add_only_their_arguments_and_state_to_a_module():
+    added = set(dir(cn.SyncComplexBatchNorm(3))) - set(dir(nn.Module()))
+    arguments = set(inspect.signature(cn.ComplexBatchNorm).parameters) - {"device", "dtype"}
+    methods = {"reset_parameters", "reset_running_stats", "process_group"}
+    state = set(cn.ComplexBatchNorm(3).state_dict())
+    assert {name for name in added if name[0] != "_"} == arguments | methods | state
+
+
+def test_public_ops_are_exactly_these():
+    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas()]
+    ours = [schema for schema in schemas if schema.startswith("complexnorm::")]
+    assert sorted(s for s in ours if not s.startswith("complexnorm::_")) == SCHEMAS
+
+
+def test_pickles_name_the_package_rather_than_a_private_module():
+    assert b"ccomplexnorm\nComplexBatchNorm2d\n" in pickle.dumps(cn.ComplexBatchNorm2d(3), 2)
+
+
+def stored_model():
+    """The model in the checkpoints. Never change those files; add new ones for a new format."""
+    return nn.Sequential(
+        cn.ComplexBatchNorm1d(3, 1e-3, None, activation=nn.PReLU(3), inplace=True),
+        cn.ComplexBatchNorm(3, whiten=False, use_global_stats=True),
+        cn.SyncComplexBatchNorm(3, affine=False, activation=nn.LeakyReLU(0.2)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["state_dict", "module"])
+def test_checkpoint_of_format_2_opens_and_trains_on(kind):
+    stored = torch.load(CHECKPOINTS / "format2_state_dict.pt")
+    if kind == "module":
+        model = torch.load(CHECKPOINTS / "format2_module.pt", weights_only=False)
+    else:
+        model = stored_model()
+        model.load_state_dict(stored["state"])
+    assert repr(model) == repr(stored_model())
+    torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
+    oracle.assert_close(model.eval()(stored["input"].clone()), stored["eval_output"])
+    model.train()(stored["input"].clone()).abs().sum().backward()
+    assert model[0].num_batches_tracked == stored["state"]["0.num_batches_tracked"] + 1
