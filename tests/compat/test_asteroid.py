@@ -1,6 +1,7 @@
 """asteroid's own models, converted in the middle of training."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +14,15 @@ pytestmark = pytest.mark.slow
 
 
 def build(architecture):
-    from asteroid.models import DCCRNet, DCUNet  # installed for the slow tests only
+    from asteroid.masknn import recurrent  # installed for the slow tests only
+    from asteroid.models import DCCRNet, DCUNet
 
     if architecture == "DCUNet-10":
         return DCUNet(architecture, fix_length_mode="pad")
-    return DCCRNet(architecture)
+    # asteroid gives its LSTM a NumPy integer, which torch no longer takes.
+    rnn = recurrent.DCCRMaskNetRNN
+    with mock.patch.object(recurrent, "DCCRMaskNetRNN", lambda size: rnn(int(size))):
+        return DCCRNet(architecture)
 
 
 def batch():
@@ -45,9 +50,9 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
 
     assert sum(map(is_drop_in, model.modules())) == norms
     found, expected = torch.stack(curves[model]), torch.stack(curves[truth])
-    print(expected, (found / expected - 1).abs().max())
     assert expected[-1] < 0.9 * expected[4]
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    # Rounding moves the curve by 2e-7; a step moves it by several percent.
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
     noisy, _ = batch()
     for source, target in ((model, build(architecture)), (truth, cn.convert(build(architecture)))):

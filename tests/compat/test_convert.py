@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import complexnorm as cn
+from complexnorm._compat.libraries import LIBRARIES
 
 from . import stand_ins
 from .peers import (
@@ -200,12 +201,15 @@ def remember_with_fixed_momentum(self, mean, cov):
 
 
 LOOK_ALIKES = {
-    "eps stored": (lambda: variant(eps_is_stored=True), "RVrr after a step in training differs"),
-    "fixed momentum": (lambda: variant(remember=remember_with_fixed_momentum), "RMr after a step"),
+    "eps stored": (lambda: variant(eps_is_stored=True), "running cov in training differs"),
+    "fixed momentum": (lambda: variant(remember=remember_with_fixed_momentum), "running mean in"),
     "always trains": (lambda: variant(train=lambda self, mode: self), "output in eval differs"),
     "conjugates": (lambda: followed_by(torch.conj), "output in training differs"),
     "clamps": (lambda: followed_by(lambda y: y / (y.abs() / 50).clamp(min=1)), "output in"),
-    "scales gradients": (lambda: followed_by(lambda y: 2 * y - y.detach()), "gradient of input"),
+    "scales gradients": (
+        lambda: followed_by(lambda y: 2 * y - y.detach()),
+        "gradient of the input",
+    ),
     "adds noise": (lambda: followed_by(lambda y: y + 0.01 * torch.randn_like(y)), "output in"),
     "raises": (lambda: followed_by(lambda y: 1 / 0), "fails on a probe: ZeroDivisionError"),
     "differs at one rank": (lambda: followed_by(lambda y: -y if y.ndim == 3 else y), "output in"),
@@ -264,6 +268,19 @@ def test_look_alike_is_left_alone_with_the_reason(kind):
     assert model[1] is modules[1]
     assert torch.equal(torch.get_rng_state(), random)
     assert_matches(dict(model.named_buffers()), buffers, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "switch", ["batch_unbiased", "running_unbiased", "eps_in_running", "eps_in_eval"]
+)
+@pytest.mark.parametrize("channels", [2, 64])
+def test_proof_tells_each_convention_apart_even_on_its_largest_probe(switch, channels, monkeypatch):
+    library = LIBRARIES["complextorch"]
+    flipped = library.conventions._replace(**{switch: not getattr(library.conventions, switch)})
+    for name in ("cplxmodule", "complextorch"):
+        monkeypatch.setitem(LIBRARIES, name, LIBRARIES[name]._replace(conventions=flipped))
+    with pytest.raises(ValueError, match="differs from that of complextorch"):
+        cn.convert(complextorch.nn.BatchNorm3d(channels), strict=True)
 
 
 def test_split_layer_whose_child_is_also_called_directly_is_left_alone():

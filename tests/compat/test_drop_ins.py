@@ -77,6 +77,14 @@ def test_reset_returns_to_a_new_layer(name):
     assert_matches(layer.state_dict(), new, tolerance=0)
 
 
+def test_drop_in_can_be_parametrised():
+    theirs, ours = original("se_dcunet"), drop_in("se_dcunet")
+    ours.load_state_dict(theirs.state_dict())
+    for layer in (theirs, ours):
+        nn.utils.parametrize.register_parametrization(layer, "Wri", nn.Tanh())
+    assert_same_function(ours, theirs, "se_dcunet")
+
+
 @pytest.mark.parametrize("axis", [0, 2, -1, -3])
 def test_dccrn_splits_along_its_complex_axis(axis):
     theirs, ours = stand_ins.Dccrn(6, complex_axis=axis), drop_in("dccrn", complex_axis=axis)

@@ -51,7 +51,7 @@ def test_compiles_to_one_graph(name):
 
 
 @pytest.mark.slow
-@every_library
+@every_layout
 def test_compiles_with_inductor(name):
     assert_compiles(name, "inductor")
 
@@ -96,6 +96,16 @@ def test_onnx_runtime_gives_the_same_output(name, dynamo, tmp_path):
     outputs = onnxruntime.InferenceSession(path).run(None, {"re": re.numpy(), "im": im.numpy()})
     for found, expected in zip(outputs, model(re, im), strict=True):
         assert_matches(torch.from_numpy(found), expected)
+
+
+@every_layout
+def test_exported_program_trains_like_the_drop_in(name):
+    model, parts = OnParts(name), tuple(torch.randn(2, 4, 3, 2, 5))
+    exported = torch.export.export(copy.deepcopy(model), parts).module()
+    assert_matches(torch.stack(exported(*parts)), torch.stack(model(*parts)))
+    assert_matches(
+        dict(sorted(exported.state_dict().items())), dict(sorted(model.state_dict().items()))
+    )
 
 
 @every_library

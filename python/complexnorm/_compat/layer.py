@@ -1,7 +1,7 @@
 """The one layer that stands in for all others, by reading their row of the table."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,18 @@ from .._call import Parameters, Running
 from .._checks import Input, check_input
 from .._routing import normalize
 from .libraries import LIBRARIES, Form
-from .storage import Role
+from .storage import PARAMETERS, Role
 
-_REAL_LAYOUTS = {"last": "last", "halves": "halves"}
+_REAL_FORMS = ("last", "halves")
+
+
+class Plan(NamedTuple):
+    """What one call does."""
+
+    updates: bool  # the running statistics
+    frozen: bool  # it normalises by them
+    eps: float
+    momentum: float | None
 
 
 class DropIn(Norm):
@@ -42,16 +51,24 @@ class DropIn(Norm):
         """The modules that have the state and the settings."""
         return (self,)
 
-    def _stored(self, role: Role) -> list[Tensor]:
-        """The tensors of a role, or none if the layer goes without."""
-        names = LIBRARIES[self._library].layout.fields[role].names
-        tensors = [getattr(holder, name) for holder in self._holders() for name in names]
-        return [] if tensors[0] is None else tensors
+    def _stored(self) -> dict[Role, list[Tensor]]:
+        """The tensors of each role that the layer has."""
+        stored: dict[Role, list[Tensor]] = {}
+        fields = LIBRARIES[self._library].layout.fields
+        for holder in self._holders():
+            # getattr is ten times slower, and only needed once a tensor is parametrised, say.
+            registered = {**holder._parameters, **holder._buffers}
+            for role, field in fields.items():
+                for name in field.names:
+                    tensor = registered[name] if name in registered else getattr(holder, name)
+                    if tensor is not None:
+                        stored.setdefault(role, []).append(tensor)
+        return stored
 
     @torch.no_grad()
     def _assign(self, role: Role, value: Tensor | float) -> None:
         """Set a role, if present, from a value in our shape."""
-        field, stored = LIBRARIES[self._library].layout.fields[role], self._stored(role)
+        field, stored = LIBRARIES[self._library].layout.fields[role], self._stored().get(role)
         if stored:
             ours = field.read(stored)
             value = torch.as_tensor(value)
@@ -72,7 +89,7 @@ class DropIn(Norm):
         self.reset_running_stats()
         self._assign("weight", library.weight * torch.eye(2, dtype=torch.float64, device="cpu"))
         self._assign("bias", 0)
-        if library.weight_spread and (weight := self._stored("weight")):
+        if library.weight_spread and (weight := self._stored().get("weight")):
             nn.init.uniform_(weight[1], -library.weight_spread, library.weight_spread)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +103,7 @@ class DropIn(Norm):
                 return type(input)(*self._normalize((input.real, input.imag)))
         elif input.is_complex():
             pass
-        elif self._form not in _REAL_LAYOUTS:
+        elif self._form not in _REAL_FORMS:
             raise TypeError(f"{self._arguments[0]} must be complex, got a {input.dtype} tensor")
         elif self.complex_axis not in (None, 1, 1 - input.ndim):
             re, im = input.tensor_split(2, self.complex_axis)
@@ -102,58 +119,51 @@ class DropIn(Norm):
             )
         return (*args, *[kwargs[name] for name in rest])
 
-    def _modes(self, has_statistics: bool) -> tuple[bool, bool]:
-        """Whether this call trains, and whether it may otherwise use running statistics."""
-        return self.training, has_statistics and self.track_running_stats
+    def _plan(self, has_statistics: bool) -> Plan:
+        tracks = has_statistics and self.track_running_stats
+        training = self.training
+        return Plan(training and tracks, tracks and not training, self.eps, self.momentum)
 
     def _normalize(self, input: Input) -> Any:
-        batch = check_input(input, _REAL_LAYOUTS.get(self._form), self.dim)
+        batch = check_input(input, self._form if self._form in _REAL_FORMS else None, self.dim)
         if batch.channels != self.num_features:
             raise ValueError(
                 f"input must have {self.num_features} complex channels on axis {self.dim}, got "
                 f"{batch.channels} in shape {tuple(batch.parts[0].shape)}"
             )
-        library = LIBRARIES[self._library]
+        library, stored = LIBRARIES[self._library], self._stored()
         fields, conventions = library.layout.fields, library.conventions
         if not (self.center and self.scale):
             conventions = conventions._replace(centre=self.center, scale=self.scale)
-        weight, bias = self._stored("weight"), self._stored("bias")
-        parameters = Parameters(
-            fields["weight"].read(weight) if weight else None,
-            fields["bias"].read(bias) if bias else None,
-        )
+        updates, frozen, eps, momentum = self._plan("counter" in stored)
 
-        mean, cov, counter = self._stored("mean"), self._stored("cov"), self._stored("counter")
-        training, may_freeze = self._modes(bool(counter))
-        updates = training and bool(counter) and self.track_running_stats
-        frozen = may_freeze and not training
-        running = None
-        if updates or frozen:
-            momentum, c = self.momentum, self.num_features
-            running = Running(
-                fields["mean"].read(mean) if mean else counter[0].new_zeros(c, 2).float(),
-                fields["cov"].read(cov) if cov else counter[0].new_zeros(c, 2, 2).float(),
-                momentum,
-                counter[0] if library.counts or momentum is None else None,
-            )
-
+        values = {
+            role: fields[role].read(tensors)
+            for role, tensors in stored.items()
+            if updates or frozen or role in PARAMETERS
+        }
         output = normalize(
             batch,
-            parameters,
-            running,
+            Parameters(values.get("weight"), values.get("bias")),
+            self._running(values, momentum, library.counts) if updates or frozen else None,
             not frozen,
-            self.eps,
+            eps,
             whiten=not library.parts,
             group=self._peers(),
             conventions=conventions,
         )
-        if updates and running is not None:
-            if mean:
-                fields["mean"].write_back(mean, running.mean)
-            if cov:
-                fields["cov"].write_back(cov, running.cov)
-            fields["counter"].write_back(counter, counter[0])
+        if updates:
+            for role, value in values.items():
+                if role not in PARAMETERS:
+                    fields[role].write_back(stored[role], value)
         return output
+
+    def _running(self, values: dict[Role, Tensor], momentum: float | None, counts: bool) -> Running:
+        """A statistic that the layer neither stores nor applies is stood in for by zeros."""
+        counter, c = values["counter"], self.num_features
+        mean = values["mean"] if "mean" in values else torch.zeros(c, 2, device=counter.device)
+        cov = values["cov"] if "cov" in values else torch.zeros(c, 2, 2, device=counter.device)
+        return Running(mean, cov, momentum, counter if counts or momentum is None else None)
 
     def extra_repr(self) -> str:
         options = [name for name in LIBRARIES[self._library].options if name in vars(self)]

@@ -21,7 +21,7 @@ from .recognition import Refusal
 _Module = TypeVar("_Module", bound=nn.Module)
 Observations = dict[str, Tensor]
 
-# Of the largest value. Originals round to about 1e-5 of it on these probes, and the least that
+# Of the largest value. Originals round to about 3e-6 of it on these probes, and the least that
 # tells two conventions apart is 1 / (2 * 135), from n / (n - 1) on the largest probe.
 _TOLERANCE = 3e-4
 
@@ -145,7 +145,7 @@ def _compare(original: nn.Module, candidate: DropIn, rank: int, trial: Trial) ->
 
 
 def _agree(expected: Tensor, found: Tensor) -> bool:
-    allowed = _TOLERANCE * expected.abs().max() if expected.ndim else 0  # counters are exact
+    allowed = 0 if expected.dtype == torch.int64 else _TOLERANCE * expected.abs().max()
     return expected.shape == found.shape and bool((expected - found).abs().max() <= allowed)
 
 
@@ -206,15 +206,26 @@ def _observe(layer: nn.Module, like: DropIn, batches: list[Tensor]) -> Observati
         if output.shape != z.shape:
             raise ValueError(f"it turns the shape {tuple(z.shape)} into {tuple(output.shape)}")
         loss = (output * direction).real.sum()
-        gradients = torch.autograd.grad(loss, [z, *parameters.values()], materialize_grads=True)
-        for name, gradient in zip(["input", *parameters], gradients, strict=True):
-            seen[f"gradient of {name} in {mode}"] = gradient
-        for member in layer.modules():
+        wanted = [z, *parameters.values()]
+        grad_input, *gradients = torch.autograd.grad(loss, wanted, materialize_grads=True)
+        seen[f"gradient of the input in {mode}"] = grad_input
+        for role, value in _by_role(like, zip(parameters, gradients, strict=True)):
+            seen[f"gradient of the {role} in {mode}"] = value
+        for member in layer.modules():  # some originals leave this step's graph on their buffers
             for name, buffer in list(member.named_buffers(recurse=False)):
-                setattr(member, name, buffer.detach().clone())
-        for name, buffer in layer.named_buffers():
-            seen[f"{name} after a step in {mode}"] = buffer.clone()
+                setattr(member, name, buffer.detach())
+        for role, value in _by_role(like, layer.named_buffers()):
+            seen[f"running {role} in {mode}"] = value
     return seen
+
+
+def _by_role(like: DropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Joins the entries of a matrix, as one entry alone may be too near zero to measure against."""
+    tensors = dict(named)
+    for role, field in LIBRARIES[like._library].layout.fields.items():
+        keys = sorted(key for key in tensors if key.rpartition(".")[2] in field.names)
+        if keys:
+            yield role, torch.cat([tensors[key].flatten() for key in keys])
 
 
 def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._collectives import GroupHandle
 from .._torch_private import constant_when_compiled
-from .layer import DropIn
+from .layer import DropIn, Plan
 from .storage import COUNTER
 
 _EVERYONE = GroupHandle(None)
@@ -37,7 +37,7 @@ class Part(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
 
-def settings_of(part: Any) -> tuple[object, ...]:
+def settings_of(part: Any) -> tuple[bool, float, float | None, bool]:
     """What both parts must agree on."""
     return part.training, part.eps, part.momentum, part.track_running_stats
 
@@ -82,14 +82,17 @@ class SplitDropIn(DropIn):
         modules: Any = self._modules
         return modules[self._parts[0]], modules[self._parts[1]]
 
-    def _modes(self, has_statistics: bool) -> tuple[bool, bool]:
+    def _plan(self, has_statistics: bool) -> Plan:
         re, im = self._holders()
         if settings_of(re) != settings_of(im):
             raise ValueError(
                 f"{' and '.join(self._parts)} must agree on training, eps, momentum and "
                 f"track_running_stats, got {settings_of(re)} and {settings_of(im)}"
             )
-        return re.training, has_statistics
+        training, eps, momentum, tracks = settings_of(re)
+        # Unlike the others, torch's layer uses statistics that it has stopped tracking.
+        updates, frozen = has_statistics and training and tracks, has_statistics and not training
+        return Plan(updates, frozen, eps, momentum)
 
     def _peers(self) -> dist.ProcessGroup | None:
         if not self._holders()[0].training:

@@ -74,9 +74,9 @@ class Entries(Field):
         return entries if len(self.picks) == 2 else entries.view(-1, 2, 2)
 
     def write_back(self, stored: Sequence[Tensor], value: Tensor) -> None:
-        entries = value.flatten(1)
+        entries = value.flatten(1).unbind(1)
         for vector, place in zip(self.vectors(stored), self.places, strict=True):
-            vector.copy_(entries[:, place])
+            vector.copy_(entries[place])
 
 
 class Columns(Entries):
@@ -87,7 +87,7 @@ class Columns(Entries):
         self.shape = lambda c: (c, 3)
 
     def vectors(self, stored: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [stored[0][:, column] for column in range(3)]
+        return stored[0].unbind(1)
 
 
 class Copies(Field):
