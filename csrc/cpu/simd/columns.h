@@ -66,13 +66,13 @@ struct Columns {
     OffsetSums<Wide> table[kMaxPacks];
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
       if (strip.first_row == 0) {
-        pivots[strip.pack] = widen_fields(x.load(0, strip.column, count));
+        pivots[strip.pack] = widen(x.load(0, strip.column, count));
         table[strip.pack] = OffsetSums<Wide>{};
       }
       const Vec2<Wide> pivot = pivots[strip.pack];
       OffsetSums<Wide> sums = table[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
-        accumulate(sums, widen_fields(x.load(row, strip.column, count)) - pivot);
+        accumulate(sums, widen(x.load(row, strip.column, count)) - pivot);
       }
       table[strip.pack] = sums;
     });
@@ -115,7 +115,7 @@ struct Columns {
         accumulate<kSaved>(recent, recovery, g.load(row, strip.column, count),
                            s.load(row, strip.column, count));
       }
-      table[strip.pack] = merge(table[strip.pack], widen_fields(recent));
+      table[strip.pack] = merge(table[strip.pack], widen(recent));
     });
     for_each_column(block, [&](int pack, int lane, int64_t channel) {
       totals[channel] = merge(totals[channel], get_lane<double>(table[pack], lane));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/dtype.h"
+#include "core/pointwise.h"
 #include "cpu/simd/portable.h"
 
 namespace complexnorm::cpu {
@@ -77,8 +78,21 @@ CN_INLINE Lanes<Isa, double> widen(Lanes<Isa, double> x) {
   return x;
 }
 
+template <class V>
+CN_INLINE auto widen(const Vec2<V>& v) {
+  return Vec2<decltype(widen(v.re))>{widen(v.re), widen(v.im)};
+}
+
+template <class V>
+CN_INLINE auto widen(const GradientSums<V>& sums) {
+  const Mat2<V>& p = sums.product;
+  return GradientSums<decltype(widen(sums.slope))>{
+      widen(sums.gradient), {widen(p.xx), widen(p.xy), widen(p.yx), widen(p.yy)}, widen(sums.slope)};
+}
+
 // The structs of core/ hold nothing but numbers of their one parameter type. That lets the
-// functions below move whole structs between scalars and lanes, field by field.
+// functions below move whole structs between scalars and lanes. They go through memory, so they
+// belong outside the hot loops.
 template <template <class> class Struct, class T>
 using Fields = std::array<T, sizeof(Struct<T>) / sizeof(T)>;
 
@@ -97,11 +111,6 @@ CN_INLINE auto map_fields(const Struct<T>& in, F f) {
 template <class V, template <class> class Struct>
 CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
   return map_fields(in, [](typename V::Scalar field) { return V::all(field); });
-}
-
-template <template <class> class Struct, class V>
-CN_INLINE auto widen_fields(const Struct<V>& in) {
-  return map_fields(in, [](const V& field) { return widen(field); });
 }
 
 template <template <class> class Struct, class V>

@@ -31,10 +31,10 @@ struct Planes {
     const Operand x(input, block);
     const Vec2<Real> front = x.front();
     const Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
-    const Vec2<Wide> pivot = widen_fields(padding);
+    const Vec2<Wide> pivot = widen(padding);
     OffsetSums<Wide> sums{};
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
-      accumulate(sums, widen_fields(x.load_padded(row, column, count, padding)) - pivot);
+      accumulate(sums, widen(x.load_padded(row, column, count, padding)) - pivot);
     });
     const double count = block.rows * block.width;
     *total = merge(*total, to_moments(sum_lanes(sums), cast<double>(front), count));
@@ -62,7 +62,7 @@ struct Planes {
     GradientSums<V> recent{};
     int terms = 0;
     const auto flush = [&] {
-      sums = merge(sums, widen_fields(recent));
+      sums = merge(sums, widen(recent));
       recent = GradientSums<V>{};
       terms = 0;
     };
