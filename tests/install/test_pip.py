@@ -1,5 +1,6 @@
 """Installing with plain pip. It fetches the build's requirements, so these tests need an index."""
 
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -57,8 +58,9 @@ def test_a_wheel_installs_without_a_compiler_and_trains_a_step(wheel, python):
 
 def test_the_build_uses_the_users_torch_and_fetches_no_other(wheel):
     assert f"-isystem{Path(torch.__file__).parent}/include" in wheel.log
-    assert "Collecting pybind11" in wheel.log
-    assert "Collecting torch" not in wheel.log
+    fetched = " ".join(re.findall("Successfully installed (.*)", wheel.log))
+    assert "pybind11-" in fetched
+    assert "torch-" not in fetched
 
 
 def test_the_build_is_free_of_warnings(wheel):
@@ -129,7 +131,7 @@ def test_a_folder_installs(stand_in, python, editable):
 
 
 @pytest.mark.slow
-def test_a_git_url_installs_into_an_environment_without_torch(tmp_path):
+def test_a_git_url_builds_with_clang_in_an_environment_without_torch(tmp_path):
     checkout = scaffold.copy_checkout(tmp_path / "checkout")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "--message=Test"]):
@@ -137,9 +139,10 @@ def test_a_git_url_installs_into_an_environment_without_torch(tmp_path):
     python = virtual_environment(tmp_path / "empty", borrowed=None)
     pin = tmp_path / "constraints.txt"  # the torch that pip has fetched before
     pin.write_text(f"torch=={OUR_TORCH}\n")
-    url = f"git+{checkout.as_uri()}"
-    pip(python, "install", "--no-compile", url, PIP_CONSTRAINT=pin, PIP_BUILD_CONSTRAINT=pin)
+    variables = {"PIP_CONSTRAINT": pin, "PIP_BUILD_CONSTRAINT": pin, "CXX": "clang++"}
+    pip(python, "install", "--no-compile", f"git+{checkout.as_uri()}", **variables)
     assert train_a_step(python) == ("installed True", "")
+    assert "Clang" in run(python, "-m", "complexnorm", cwd=tmp_path).stdout
 
 
 @pytest.fixture
