@@ -63,6 +63,14 @@ def test_nothing_is_recorded_below_autograd():
         assert (torch.ones(1, requires_grad=True) * 2).grad_fn is None
 
 
+def test_bare_apply_records_the_function():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.bare_apply(Double)(x), x) == (2,)
+
+
 def test_constant_function_is_run_rather_than_traced():
     @private.constant_when_compiled
     def untraceable():

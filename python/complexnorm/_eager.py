@@ -17,6 +17,7 @@ from ._call import (
     Running,
     backward_reads_activation,
 )
+from ._torch_private import bare_apply
 
 _ops = torch.ops.complexnorm
 _warned_of_copy = False
@@ -37,9 +38,7 @@ def run(call: Call) -> tuple[Parts, Tensor]:
     if records_graph(call):
         # `statistics` rides in a tuple: a Function that overwrites a view may return nothing else.
         second = parts[1] if len(parts) == 2 else None
-        return _BatchNorm.apply(
-            parts[0], second, *call.parameters[:3], (call, statistics)
-        ), statistics
+        return _apply(parts[0], second, *call.parameters[:3], (call, statistics)), statistics
     outputs = _forward(call, statistics)
     if call.inplace:
         torch.autograd.graph.increment_version(outputs)
@@ -173,3 +172,6 @@ class _BatchNorm(torch.autograd.Function):
                 _ops._backward.default(*given, sums, grad_inputs, None, None, None, None, *mode)
         first, second = (*grad_inputs, None, None)[:2]
         return first, second, *grad_parameters, None
+
+
+_apply = bare_apply(_BatchNorm)

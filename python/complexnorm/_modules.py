@@ -166,11 +166,12 @@ class ComplexBatchNorm(Norm):
             )
 
         self._check_frozen_has_statistics()
-        mean, cov = self.running_mean, self.running_cov
+        buffers = self._buffers  # nn.Module.__getattr__ costs half a microsecond each time
+        mean, cov = buffers["running_mean"], buffers["running_cov"]
         learning = self.training and not self.use_global_stats
         running = None
         if mean is not None and cov is not None and (self.track_running_stats or not learning):
-            running = Running(mean, cov, self.momentum, self.num_batches_tracked)
+            running = Running(mean, cov, self.momentum, buffers["num_batches_tracked"])
         return normalize(
             batch,
             self._parameters_of_call(),

@@ -90,16 +90,13 @@ def _pending_update(
 def _choose_route(call: Call) -> Callable[[Call], tuple[Parts, Tensor]]:
     if under_func_transform() or under_forward_ad() or is_jit_tracing():
         return _reference.run
+    x = call.batch.parts[0]
+    route = _eager.run if has_kernels("cpu" if x.is_cpu else x.device.type) else _reference.run
     if not torch.compiler.is_compiling():
-        return _eager.run if has_kernels(call.batch.parts[0].device.type) else _reference.run
+        return route
     if call.group is not None:
         # A collective inside an autograd Function cannot be traced, so the graph breaks here.
-        return _outside_the_graph
-    if torch.onnx.is_in_onnx_export() or not has_kernels(call.batch.parts[0].device.type):
-        return _reference.run
-    return _traced.run
-
-
-def _outside_the_graph(call: Call) -> tuple[Parts, Tensor]:
-    route = _eager.run if has_kernels(call.batch.parts[0].device.type) else _reference.run
-    return torch.compiler.disable(route)(call)  # type: ignore[no-any-return]
+        return torch.compiler.disable(route)  # type: ignore[no-any-return]
+    return (
+        _reference.run if route is _reference.run or torch.onnx.is_in_onnx_export() else _traced.run
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -48,6 +48,11 @@ def is_restricted_view(view: Tensor) -> bool:
 
 def below_autograd() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its provisions for torch.func, which take a third of its time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined,no-any-return]
 
 
 def constant_when_compiled(function: _F) -> _F:
