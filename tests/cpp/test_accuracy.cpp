@@ -115,14 +115,15 @@ TEST_CASE("a NaN fills its own channel, spares the others and stays out of the r
   check_all(kBothOrders, {{Activation::kNone}}, [](Problem problem, const Machine& machine) {
     problem.input[0] = NAN;
     Results results = step(problem, machine);
-    CHECK(std::isnan(results["output"][3 % (2 * problem.shape.inner)]));
     CHECK(results["running_mean"][0] == problem.running_mean[0]);
     // Mend channel 0, so that only the others are compared.
     for (const auto& [name, expected] : problem.truth) {
       const size_t rows = name == "output" || name == "grad_input" ? problem.shape.outer : 1;
       const size_t row = expected.size() / rows;
       for (size_t i = 0; i < expected.size(); ++i) {
-        if (i % row < row / problem.shape.channels) results[name][i] = expected[i];
+        if (i % row >= row / problem.shape.channels) continue;
+        if (name == "output") REQUIRE(std::isnan(results[name][i]));
+        results[name][i] = expected[i];
       }
     }
     return results;
