@@ -5,6 +5,8 @@ import torch
 import complexnorm as cn
 from complexnorm import _eager, _native
 
+collect_ignore = ["cuda"]  # those tests need builds of their own: see cuda/cuda.mk
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -6,7 +6,7 @@
 namespace complexnorm::cuda {
 
 // Backwards, to start with what the reduction read last and the L2 cache is most likely to hold.
-CN_DEVICE unsigned reversed_block() { return gridDim.x - 1 - blockIdx.x; }
+CN_DEVICE unsigned reversed_block(const Wave& wave) { return wave.blocks - 1 - blockIdx.x; }
 
 // The map of the thread's channel. A block's only channel can live in the warps' uniform registers.
 template <class Order, class Map>
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const Wave wave, const View input, const View output,
                    const ForwardMap<typename Order::Format::Real>* maps) {
   using F = typename Order::Format;
-  Order order(wave, reversed_block());
+  Order order(wave, reversed_block(wave));
   const auto& map = fetch(order, wave, maps);
   const Operand<F> x = order.operand(input), y = order.operand(output);
   for_each_pack(order, y, {x}, [&](const Place& place, const auto& samples) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                     const View grad_input, const Saved reads,
                     const BackwardMap<typename Order::Format::Real>* maps) {
   using F = typename Order::Format;
-  Order order(wave, reversed_block());
+  Order order(wave, reversed_block(wave));
   const auto& map = fetch(order, wave, maps);
   const Operand<F> g = order.operand(grad_output), dx = order.operand(grad_input);
   for_each_pack(order, dx, {g, order.operand(saved)}, [&](const Place& place, const auto& samples) {
@@ -72,7 +72,7 @@ template <class Real>
 void apply(const Wave& wave, const ForwardJob& job, const ForwardMap<Real>* maps,
            cudaStream_t stream) {
   with_order<Real>(wave.tiling, [&](auto order) {
-    launch(forward_kernel<typename decltype(order)::Type>, wave.blocks(), stream, wave, job.input,
+    launch(forward_kernel<typename decltype(order)::Type>, wave.blocks, stream, wave, job.input,
            job.output, maps);
   });
 }
@@ -83,7 +83,7 @@ void apply(const Wave& wave, const BackwardJob& job, const BackwardMap<Real>* ma
   const Saved reads = job.read_by_apply();
   const View saved = reads == Saved::kNothing ? View{} : job.saved;
   with_order<Real>(wave.tiling, [&](auto order) {
-    launch(backward_kernel<typename decltype(order)::Type>, wave.blocks(), stream, wave,
+    launch(backward_kernel<typename decltype(order)::Type>, wave.blocks, stream, wave,
            job.grad_output, saved, job.grad_input, reads, maps);
   });
 }

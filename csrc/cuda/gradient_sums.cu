@@ -57,8 +57,8 @@ void reduce(const Wave& wave, const BackwardJob& job, GradientSums<double>* sums
   BackwardJob trimmed = job;
   if (reads == Saved::kNothing) trimmed.saved = {};
   with_order<Real>(wave.tiling, [&](auto order) {
-    launch(gradient_sums_kernel<typename decltype(order)::Type>, wave.blocks(), stream, wave,
-           trimmed, reads, sums);
+    launch(gradient_sums_kernel<typename decltype(order)::Type>, wave.blocks, stream, wave, trimmed,
+           reads, sums);
   });
 }
 

@@ -44,8 +44,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <class Real>
 void reduce(const Wave& wave, const View& input, Moments* sums, cudaStream_t stream) {
   with_order<Real>(wave.tiling, [&](auto order) {
-    launch(moments_kernel<typename decltype(order)::Type>, wave.blocks(), stream, wave, input,
-           sums);
+    launch(moments_kernel<typename decltype(order)::Type>, wave.blocks, stream, wave, input, sums);
   });
 }
 

@@ -86,10 +86,8 @@ class Operand {
   }
 
   static CN_DEVICE void store_vector(Stored* address, Mask mask, const uint4& vector) {
-    if (is_whole_vector(address, mask)) {
-      *reinterpret_cast<uint4*>(address) = vector;
-      return;
-    }
+    // An ordinary store. Written as an assignment, nvcc 13 splits it into four.
+    if (is_whole_vector(address, mask)) return __stwb(reinterpret_cast<uint4*>(address), vector);
     const auto scalars = bit_cast<Scalars>(vector);
     CN_UNROLL
     for (int i = 0; i < F::kScalars; ++i) {

@@ -19,17 +19,20 @@
 
 namespace complexnorm::cuda {
 
-// Loads that a thread issues before it waits for the first. With 1024 threads on each
-// multiprocessor that is 64 KiB, about twice what covers the latency of HBM3.
-constexpr int kVectorsInFlight = 4;
+// Packs of each input that a thread loads before it waits for the first. Four vectors make 64 KiB
+// on a multiprocessor, over twice what covers the latency of HBM3. A second pack of eight samples,
+// or one beside backward's float64 coefficients, would spill registers; that leaves two or more.
+template <class F, int kInputs>
+constexpr int kPacksInFlight =
+    F::kPack == 8 || (kInputs == 2 && std::is_same_v<typename F::Real, double>)
+        ? 1
+        : 4 / (kInputs * F::kVectors);
 
 // Calls visit(place, samples), with samples[k] from inputs[k].
 template <class Order, class F, int kInputs, class Visit>
 CN_DEVICE void for_each_pack(Order& order, const Operand<F>& aligned_to,
                              const Operand<F> (&inputs)[kInputs], Visit visit) {
-  constexpr int kVectors = kInputs * F::kVectors;
-  // Backward's float64 coefficients leave no room for more than one pack of each input.
-  constexpr int kPacks = sizeof(typename F::Real) * kInputs == 16 ? 1 : kVectorsInFlight / kVectors;
+  constexpr int kPacks = kPacksInFlight<F, kInputs>;
   while (!order.done()) {
     Place places[kPacks];
     typename F::Packed packed[kPacks][kInputs];

@@ -67,10 +67,10 @@ void Tiling::cut_rows(int64_t parts) {
 }
 
 Wave make_wave(const Tiling& tiling, int64_t first, int64_t count) {
-  Wave wave{tiling, first, count, unsigned(count)};
-  if (tiling.by_columns) {
-    wave.groups = unsigned(ceil_div(wave.end_column() - wave.first_block_column(), tiling.width));
-  }
+  Wave wave{tiling, first, count, 0, 0};
+  const int64_t columns = wave.end_column() - wave.first_block_column();
+  wave.groups = unsigned(tiling.by_columns ? ceil_div(columns, tiling.width) : count);
+  wave.blocks = unsigned(wave.groups * tiling.splits);
   return wave;
 }
 

@@ -55,8 +55,7 @@ struct Wave {
   }
 
   // Blocks are numbered by split, then by group. A group is a channel or `width` columns.
-  unsigned groups;
-  int64_t blocks() const { return groups * tiling.splits; }
+  unsigned groups, blocks;
 };
 
 Wave make_wave(const Tiling& tiling, int64_t first, int64_t count);

@@ -1,0 +1,41 @@
+# The CUDA kernels' checks: see docs/cuda.md. They need nvcc, and all but check-gpu need no card.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-cuda
+
+.PHONY: test-cuda test-cuda-full check-gpu cuda-tools
+
+# The tests that exercise kernels through the `device` fixture.
+KERNEL_TESTS := tests/cuda/test_paths.py $(addprefix tests/test_,$(addsuffix .py, \
+	accuracy gradients layouts inplace running_statistics raw_ops))
+MORE_KERNEL_TESTS := tests/test_determinism.py tests/test_scratch.py tests/test_modules.py
+
+CUDA_RUN := $(CUDA_VENV)/bin/python
+ON_EMULATOR := PYTHONPATH=$(CURDIR)/build/emulated $(CUDA_RUN) -m pytest
+# These vary what only the CPU backend has, or do not use the kernels.
+FOR_EMULATOR := -k 'not (avx or reference or thread_count or instruction_set)'
+
+cuda-tools:
+	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH) $(CUDA_VENV)/.cuda-tools
+
+$(VENV)/.cuda-tools: $(VENV)/.torch-$(TORCH)
+	$(RUN) -m pip install --quiet torch==$(TORCH) pytest pytest-timeout hypothesis safetensors \
+		'nvidia-cuda-cuobjdump==13.*' 'nvidia-cuda-nvdisasm==13.*'
+	touch $@
+
+test-cuda: export TORCH_CUDA_ARCH_LIST := 8.0;9.0+PTX
+test-cuda: cuda-tools
+	COMPLEXNORM_CUDA=1 $(CUDA_RUN) setup.py --quiet build -b build/cuda --build-lib build/cuda/package
+	PYTHONPATH=$(CURDIR)/build/cuda/package $(CUDA_RUN) -m pytest $(ARGS) \
+		tests/cuda/test_binary.py tests/cuda/test_machine_code.py
+	$(CUDA_RUN) tests/cuda/emulation.py build/emulated
+	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) \
+		tests/cuda/test_emulator.py tests/cuda/test_traffic.py $(KERNEL_TESTS)
+
+test-cuda-full: test-cuda
+	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
+	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS) tests/cuda/test_mutations.py
+
+# Installs nothing. PATH is reset so that PYTHON is the caller's, not the one in .venv.
+check-gpu: PATH := $(patsubst $(abspath $(VENV))/bin:%,%,$(PATH))
+check-gpu:
+	$(PYTHON) tests/cuda/check_gpu.py $(ARGS) $(KERNEL_TESTS) $(MORE_KERNEL_TESTS)

@@ -1,0 +1,179 @@
+// Takes the place of csrc/binding/cpu.cpp and the CPU backend: CPU tensors go to the emulated CUDA
+// kernels. Before each job it declares exactly the bytes that the job may touch.
+#include <mutex>
+#include <sstream>
+#include <stdexcept>
+
+#include "binding/device.h"
+#include "cpu/isa.h"
+#include "cuda/cuda.h"
+#include "launch.h"
+#include "memory.h"
+
+namespace complexnorm::binding {
+namespace {
+
+using emulator::memory::declare;
+using emulator::memory::Use;
+
+// Any value but the default stream's. The log shows whether each launch was given it.
+const cudaStream_t kStream = reinterpret_cast<cudaStream_t>(0x57);
+
+std::mutex one_job_at_a_time;
+
+// Calls visit(address, bytes) on each contiguous run of a view.
+template <class Visit>
+void for_each_run(const Geometry& geometry, const View& view, Visit visit) {
+  if (!view) return;
+  const int64_t size = size_of(geometry.dtype), plane = geometry.inner * geometry.step();
+  const int64_t runs = view.channel_stride == plane ? 1 : geometry.channels;
+  const int64_t bytes = geometry.channels / runs * plane * size;
+  const int64_t rows = view.outer_stride == 0 ? 1 : geometry.outer;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t run = 0; run < runs; ++run) {
+      const int64_t offset = (row * view.outer_stride + run * view.channel_stride) * size;
+      visit(static_cast<const char*>(view.re) + offset, bytes);
+      if (!geometry.interleaved) visit(static_cast<const char*>(view.im) + offset, bytes);
+    }
+  }
+}
+
+// The memory of one job.
+class Footprint {
+ public:
+  explicit Footprint(int64_t channels) : lock_(one_job_at_a_time), channels_(channels) {
+    emulator::memory::forget_all();
+  }
+
+  void add(const Geometry& geometry, const View& view, Use use) {
+    for_each_run(geometry, view,
+                 [&](const void* address, size_t bytes) { add(address, bytes, use); });
+  }
+
+  // Its entries are scalars, vectors or matrices: of rank 0, 1 or 2.
+  void add(const ChannelArray& array, int rank, Use use) {
+    if (!array) return;
+    const int rows = rank > 0 ? 2 : 1, columns = rank > 1 && !array.is_diagonal ? 2 : 1;
+    const int64_t size = size_of(array.dtype);
+    for (int64_t c = 0; c < channels_; ++c) {
+      for (int i = 0; i < rows * columns; ++i) {
+        const int64_t index =
+            c * array.channel_stride + i % rows * array.row_stride + i / rows * array.column_stride;
+        add(static_cast<const char*>(array.data) + index * size, size, use);
+      }
+    }
+  }
+
+  void add(const Parameters& parameters) {
+    add(parameters.weights, 2, Use::kInput);
+    add(parameters.biases, 1, Use::kInput);
+    add(parameters.slopes, 0, Use::kInput);
+  }
+
+  template <class Record>
+  void add_records(const Record* records, Use use, int64_t ranks = 1) {
+    if (records) add(records, ranks * channels_ * sizeof(Record), use);
+  }
+
+  void add(const void* address, size_t bytes, Use use) {
+    declare(address, bytes, use);
+    if (use == Use::kOutput) outputs_.push_back({address, bytes});
+  }
+
+  void require_outputs_written() const {
+    for (const auto& [address, bytes] : outputs_) {
+      if (!emulator::memory::is_written(address, bytes)) {
+        throw std::runtime_error("the emulated kernels left part of an output unwritten");
+      }
+    }
+  }
+
+ private:
+  const std::lock_guard<std::mutex> lock_;
+  const int64_t channels_;
+  std::vector<std::pair<const void*, size_t>> outputs_;
+};
+
+template <class Job>
+void emulate(const Job& job, const Device& device, const Footprint& footprint) {
+  const auto allocate = [from_torch = torch_allocator(device)](int64_t bytes) {
+    const std::shared_ptr<void> memory = from_torch(bytes);
+    declare(memory.get(), bytes, Use::kOutput);
+    return memory;
+  };
+  ScratchGuard scratch(allocate, ScratchGuard::Arena::kNone);
+  cuda::run(job, kStream, scratch);
+  footprint.require_outputs_written();
+}
+
+}  // namespace
+
+void launch(const MomentsJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add_records(job.moments, Use::kOutput);
+  emulate(job, device, footprint);
+}
+
+void launch(const ForwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add(job.geometry, job.output, Use::kOutput);
+  footprint.add(job.parameters);
+  const Use running = job.mode.batch_statistics ? Use::kUpdate : Use::kInput;
+  footprint.add(job.running.mean, 1, running);
+  footprint.add(job.running.covariance, 2, running);
+  footprint.add(job.running.momentum_tensor, 0, Use::kInput);
+  footprint.add_records(job.gathered, Use::kInput, job.ranks);
+  footprint.add_records(job.statistics, Use::kOutput);
+  emulate(job, device, footprint);
+}
+
+void launch(const BackwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.grad_output, Use::kInput);
+  footprint.add(job.geometry, job.saved, Use::kInput);
+  footprint.add_records(job.statistics, Use::kInput);
+  footprint.add(job.parameters);
+  footprint.add_records(job.joined, Use::kInput);
+  footprint.add(job.geometry, job.grad_input, Use::kOutput);
+  footprint.add(job.grad_weight, 2, Use::kOutput);
+  footprint.add(job.grad_bias, 1, Use::kOutput);
+  footprint.add(job.grad_slope, 0, Use::kOutput);
+  footprint.add_records(job.local, Use::kOutput);
+  emulate(job, device, footprint);
+}
+
+void launch(const InvertibilityJob& job, const Device&) {
+  Footprint footprint(job.channels);
+  footprint.add(job.parameters);
+  footprint.add(job.all_invertible, sizeof(bool), Use::kOutput);
+  cuda::run(job, kStream);
+  footprint.require_outputs_written();
+}
+
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { register_kernels(m); }
+
+// For Python: the launches since the last call, a line each, with tabs between the fields.
+extern "C" [[gnu::visibility("default")]] const char* take_launches() {
+  static std::string text;
+  std::ostringstream lines;
+  for (const auto& [kernel, blocks, stream, moved] : emulator::take_launches()) {
+    lines << kernel << '\t' << blocks << '\t' << (stream == kStream) << '\t' << moved.vector_read
+          << '\t' << moved.scalar_read << '\t' << moved.vector_written << '\t'
+          << moved.scalar_written << '\n';
+  }
+  return (text = lines.str()).c_str();
+}
+
+}  // namespace complexnorm::binding
+
+// What csrc/binding/cpu_module.cpp asks of the CPU backend.
+namespace complexnorm::cpu {
+
+const InstructionSet kBaseline{"baseline", nullptr, nullptr};
+const InstructionSet& current_isa() { return kBaseline; }
+const InstructionSet& isa_at_most(const std::string&) { return kBaseline; }
+void set_isa(const InstructionSet&) {}
+
+}  // namespace complexnorm::cpu

@@ -1,0 +1,62 @@
+"""Reads the machine code of a CUDA binary, through NVIDIA's cuobjdump."""
+
+import os
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+# Where pip puts nvidia-cuda-cuobjdump, and the nvdisasm that it calls.
+TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
+
+
+class Instruction(NamedTuple):
+    address: int
+    opcode: str  # with its modifiers, such as LDG.E.128
+    operands: str
+
+
+class Kernel(NamedTuple):
+    name: str
+    resources: dict[str, int]  # REG, STACK, SHARED, LOCAL
+    instructions: list[Instruction]
+
+    def loops(self):
+        """The instructions from the target of each backward branch to that branch."""
+        for branch in self.instructions:
+            target = re.search(r"0x[0-9a-f]+$", branch.operands)
+            if branch.opcode.startswith("BRA") and target:
+                span = range(int(target[0], 16), branch.address)
+                if span:
+                    yield [i for i in self.instructions if i.address in span]
+
+
+def cuobjdump(*arguments):
+    environment = {**os.environ, "PATH": os.pathsep.join([str(TOOLS), *os.get_exec_path()])}
+    return subprocess.check_output(["cuobjdump", *arguments], text=True, env=environment)
+
+
+def kernels(binary, architecture):
+    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture", architecture, binary)
+    resources = {
+        symbol: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
+        for symbol, line in re.findall(r"Function (\S+):\n(.*)", usage)
+    }
+    listing = cuobjdump("--dump-sass", "--gpu-architecture", architecture, binary)
+    _, *sections = re.split(r"Function : (\S+)", listing)
+    symbols, bodies = sections[::2], sections[1::2]
+    names = subprocess.check_output(["c++filt", *symbols], text=True).splitlines()
+    return [
+        Kernel(_shorten(name), resources[symbol], _instructions(body))
+        for name, symbol, body in zip(names, symbols, bodies, strict=True)
+    ]
+
+
+def _shorten(name):
+    return re.sub(r"^void |complexnorm::(cuda::)?|\(.*", "", name)
+
+
+def _instructions(body):
+    rows = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)\s*(.*?)\s*;", body)
+    return [Instruction(int(address, 16), *rest) for address, *rest in rows]

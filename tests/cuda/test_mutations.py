@@ -1,0 +1,71 @@
+"""Removing any barrier, or loosening any bound, makes the emulated tests fail."""
+
+import filecmp
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import emulation
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CSRC = emulation.ROOT / "csrc"
+FOLDER = emulation.ROOT / "build/mutant"
+
+# File, code, what it becomes.
+BARRIERS = [
+    (path.name, "__syncthreads();", "")
+    for path in sorted(CSRC.glob("cuda/*"))
+    if "__syncthreads" in path.read_text()
+]
+BOUNDS = [
+    ("planes.cuh", "end_ - start)", "end_ - start + 1)"),
+    ("planes.cuh", "(begin_ - start,", "(begin_ - start - 1,"),
+    ("planes.cuh", "row_ >= rows_", "row_ > rows_"),
+    ("planes.cuh", "smaller(0, end_ - 1)", "0"),
+    ("columns.cuh", "row < rows_", "row <= rows_"),
+    ("columns.cuh", "end_ - start())", "end_ - start() + 1)"),
+    ("columns.cuh", "(begin_ - start(),", "(begin_ - start() - 1,"),
+    ("columns.cuh", "(0, rows_ - (", "(0, rows_ + 1 - ("),
+    ("operand.cuh", "(address) % kVectorBytes == 0", "(address) % 8 == 0"),
+    ("operand.cuh", "row * view_.outer_stride", "row * unsigned(view_.outer_stride)"),
+    ("coefficients.cu", "channel < wave.first + wave.count", "channel <= wave.first + wave.count"),
+    ("coefficients.cu", "k < per_channel", "k <= per_channel"),
+    ("coefficients.cu", "c < job.channels", "c <= job.channels"),
+]
+
+
+def copy_if_changed(source, target):
+    """Leaves the time of an unchanged file alone, so that only what must be is compiled again."""
+    if not os.path.exists(target) or not filecmp.cmp(source, target, shallow=False):
+        shutil.copyfile(source, target)
+
+
+@pytest.mark.parametrize(("name", "code", "mutated"), BARRIERS + BOUNDS)
+def test_mutant_is_caught(name, code, mutated):
+    csrc = FOLDER / "csrc"
+    shutil.copytree(CSRC, csrc, dirs_exist_ok=True, copy_function=copy_if_changed)
+    path = csrc / "cuda" / name
+    assert path.read_text().count(code) == 1
+    path.write_text(path.read_text().replace(code, mutated))
+    emulation.build_package(FOLDER, csrc)
+
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xq",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "tests/cuda/test_paths.py",
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(FOLDER)}
+    result = subprocess.run(
+        command, cwd=emulation.ROOT, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr
+    print(re.findall(r"^E .*", result.stdout, re.MULTILINE)[0])

@@ -1,0 +1,221 @@
+"""Shapes and addresses at the edges of the CUDA kernels' tiling. For the emulator and for a GPU."""
+
+import itertools
+import mmap
+
+import pytest
+import torch
+from formats import every_format, prepare_step, sample
+from test_layouts import check_against_oracle
+
+import complexnorm as cn
+from complexnorm import _eager
+from support import oracle
+from support.forms import map_parts, parts_of, to_complex
+
+# A pack has 1 to 8 samples. A block has 256 threads, which take at least 8 packs each of planes,
+# or 16 each of at most 32 columns. Planes start at 16 samples.
+SHAPES = {
+    "aligned planes": (3, 2, 64),
+    "odd planes": (9, 3, 257),
+    "shortest planes": (70, 2, 17),
+    "pieces of a plane": (2, 2, 32771),
+    "groups of planes": (67, 1, 515),
+    "aligned columns": (70, 40),
+    "odd columns": (37, 35),
+    "two columns": (300, 2),
+    "groups of rows": (2051, 33),
+    "tiny planes": (2051, 3, 15),
+}
+RAW = torch.ops.complexnorm
+NOTHING = (None,) * 4  # no parameters, or no gradients of them
+UNTRACKED = _eager._running_arguments(None)
+
+
+@every_format
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_format_in_every_tiling(name, form, dtype, device):
+    x, g = (sample(SHAPES[name], device, form, dtype, seed) for seed in (0, 1))
+    check_against_oracle(x, g, form, dtype, training=True, slope=0.25)
+    check_against_oracle(x, g, form, dtype, training=False, slope=0.25, inplace=True)
+
+
+def shifted(tensor, scalars):
+    memory = tensor.new_empty(tensor.numel() + scalars)
+    return memory[scalars:].view(tensor.shape).copy_(tensor)
+
+
+def check_raw_step(x, y, g, dx, form, dtype):
+    """Runs the ops that write into their arguments, so that outputs too may lie anywhere."""
+    z = to_complex(x, form).requires_grad_()
+    statistics = z.new_empty((z.shape[1], 11), dtype=torch.float64)
+    mode = (True, True, 0, int(form == "last"), 1)
+    RAW._forward(parts_of(x), parts_of(y), statistics, *NOTHING, *UNTRACKED, None, 1e-5, *mode)
+    RAW._backward(
+        parts_of(g), parts_of(x), False, statistics, *NOTHING, None, parts_of(dx), *NOTHING, *mode
+    )
+    expected = oracle.batch_norm(z)
+    oracle.assert_close(to_complex(y, form), expected, dtype)
+    oracle.assert_close(
+        to_complex(dx, form), *torch.autograd.grad(expected, z, to_complex(g, form)), dtype
+    )
+
+
+def check_shifted(shape, form, dtype, device, scalars):
+    tensors = (sample(shape, device, form, dtype, seed) for seed in range(4))
+    check_raw_step(
+        *(map_parts(lambda part: shifted(part, scalars), t) for t in tensors), form, dtype
+    )
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(3, 2, 64), (3, 2, 67), (20, 16)], ids=str)
+def test_tensors_may_start_at_any_distance_from_a_vector_boundary(shape, form, dtype, device):
+    for scalars in range(16 // dtype.itemsize):
+        check_shifted(shape, form, dtype, device, scalars)
+    distances = itertools.count()  # and each part of each tensor at another
+    tensors = (sample(shape, device, form, dtype, seed) for seed in range(4))
+    check_raw_step(
+        *(map_parts(lambda part: shifted(part, next(distances)), t) for t in tensors), form, dtype
+    )
+
+
+def test_a_block_may_hold_nothing_but_a_spare_pack(device):
+    # 69 pieces of 2080 packs of 8 samples hold this plane, and the 70th is for a shifted one.
+    shape = (1, 1, 69 * 2080 * 8 - 1)
+    x, g = (sample(shape, device, "pair", torch.bfloat16, seed) for seed in (0, 1))
+    check_against_oracle(x, g, "pair", torch.bfloat16, training=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (5, 66_000),
+        (66_000, 3),
+        (66_000, 2, 17),
+        pytest.param((2, 66_000, 16), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_more_channels_or_rows_than_a_grids_second_axis_can_count(shape, device):
+    x, g = (oracle.sample(shape, device, torch.complex128, seed) for seed in (0, 1))
+    check_against_oracle(x, g, "complex", torch.float64, training=True)
+
+
+def far_apart(like, axis, count):
+    """`count` tensors like `like`, in which the ends of `axis` are over 2^32 scalars apart."""
+    strides = list(like.movedim(axis, 0).contiguous().movedim(0, axis).stride())
+    gap = 8 * (strides[axis] // 8 + 1)
+    strides[axis] = 2**32 // (like.shape[axis] * 2 // 3) + 9
+    scalars = strides[axis] * (like.shape[axis] - 1) + count * gap
+    if like.is_cuda:
+        memory = like.new_empty(scalars)
+    else:  # address space alone: only the pages that are touched take memory
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        pages = mmap.mmap(-1, scalars * like.itemsize, flags)
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        memory = torch.frombuffer(pages, dtype=like.dtype)
+    return [memory.as_strided(like.shape, strides, i * gap) for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((3, 2, 67), 0), ((3, 1, 9001), 0), ((2, 3, 67), 1), ((9, 5), 0), ((2100, 32), 0)],
+    ids=["rows of a block", "blocks of planes", "channels", "rows of columns", "blocks of columns"],
+)
+def test_offsets_past_32_bits(shape, axis, device):
+    x, g = (sample(shape, device, "last", torch.float16, seed) for seed in (0, 1))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 14e9:
+            pytest.skip("needs a GPU with 14 GB free")
+    far_x, far_y, far_g, far_dx = far_apart(x, axis, 4)
+    assert far_x.stride(axis) * (shape[axis] - 1) > 2**32
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        check_raw_step(far_x.copy_(x), far_y, far_g.copy_(g), far_dx, "last", torch.float16)
+    ours = [event for event in profile.events() if event.name.startswith("complexnorm::")]
+    assert len(ours) == 2
+    # Nothing was moved to a nearer place first.
+    assert all(child.name != "aten::copy_" for event in ours for child in event.cpu_children)
+
+
+@pytest.mark.slow
+def test_more_samples_in_a_channel_than_32_bits_can_count(device):
+    plane, rows = sample((1, 1, 2**16), device, "last", torch.bfloat16), 2**16 + 1
+    moments = plane.new_empty((1, 6), dtype=torch.float64)
+    RAW._moments([plane.expand(rows, -1, -1, -1)], moments, 1, 1)
+    mean, cov = oracle.moments(to_complex(plane, "last"))
+    assert moments[0, 0] == rows * 2**16
+    oracle.assert_close(moments[:, 1:3], mean, torch.float64)
+    oracle.assert_close(moments[0, 3:] / moments[0, 0], cov.flatten()[[0, 1, 3]], torch.float64)
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("shape", "wave"), [((5, 7, 67), 3), ((40, 5), 1), ((1030, 37), 17), ((40, 11, 3), 3)], ids=str
+)
+def test_waves_of_any_number_of_channels_give_the_same_bits(shape, wave, form, dtype, device):
+    def step():
+        forward, backward = prepare_step(
+            shape, device, form, dtype, inplace=True, training=True, negative_slope=0.25
+        )
+        y = forward()
+        return y, backward(y)
+
+    cn.scratch.reset_peak()
+    expected = step()
+    per_channel = cn.scratch.stats()["peak"] // shape[1]
+    cn.scratch.set_limit(wave * per_channel)
+    torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 67), (1100, 35)], ids=str)
+@pytest.mark.parametrize("first_share", [2, 0])
+@pytest.mark.parametrize("limit", [None, 1300])
+def test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
+    shape, first_share, limit, device
+):
+    cn.scratch.set_limit(limit)
+    x, g = (oracle.sample(shape, device, torch.complex128, seed) for seed in (0, 1))
+    sizes = [first_share, shape[0] - first_share]
+    state = oracle.random_state(shape[1], device, torch.float64)
+    weight, bias = state["weight"].requires_grad_(), state["bias"].requires_grad_()
+    y = oracle.batch_norm(x.requires_grad_(), **state, negative_slope=0.25)
+    dx, dweight, dbias = torch.autograd.grad(y, (x, weight, bias), g)
+
+    mode = (True, True, 0, 0, 1)
+    parameters = (weight.detach(), bias.detach(), None, 0.25)
+    xs, gs = x.detach().split(sizes), g.split(sizes)
+    ys, dxs = ([torch.empty_like(part) for part in xs] for _ in range(2))
+    moments, sums, statistics = (weight.new_empty(2, shape[1], width) for width in (6, 6, 11))
+    saved = [([gs[rank]], [xs[rank]], False, statistics[rank], *parameters) for rank in (0, 1)]
+    for rank in (0, 1):
+        RAW._moments([xs[rank]], moments[rank], 0, 1)
+    for rank in (0, 1):
+        RAW._forward(
+            [xs[rank]],
+            [ys[rank]],
+            statistics[rank],
+            *parameters,
+            *UNTRACKED,
+            moments.flatten(0, 1),
+            1e-5,
+            *mode,
+        )
+        RAW._backward(*saved[rank], None, [], None, None, None, sums[rank], *mode)
+    for rank in (0, 1):
+        RAW._backward(*saved[rank], sums.sum(0), [dxs[rank]], *NOTHING, *mode)
+
+    oracle.assert_close(torch.cat(ys), y, torch.float64)
+    oracle.assert_close(torch.cat(dxs), dx, torch.float64)
+    oracle.assert_close(sums.sum(0), torch.cat([dweight.flatten(1), dbias], 1), torch.float64)
+
+
+@pytest.mark.parametrize("singular", [None, 0, 31, 255, 256, 699])
+def test_one_singular_weight_among_many_is_found(singular, device):
+    weight = torch.eye(2, device=device).repeat(700, 1, 1)
+    if singular is not None:
+        weight[singular] = 1
+    x, flag = oracle.sample((2, 700), device), torch.empty((), dtype=torch.bool, device=device)
+    RAW._invertible([x], flag, weight, None, None, None, 0, 1)
+    assert flag.item() == (singular is None)
