@@ -29,13 +29,15 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu'
 lint: $(VENV)/.extra-examples $(VENV)/.extra-lint
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror $(CXX_FILES)
-	$(RUN) -m mypy
+	@echo clang-format --dry-run --Werror csrc tests
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(RUN) -m mypy python examples setup.py
+	$(RUN) -m mypy benchmarks  # apart, as it knows the examples by other module names
 
 format: $(VENV)/.extra-lint
 	ruff check --fix .
 	ruff format .
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf build python/complexnorm/*.so

@@ -52,7 +52,7 @@ def below_autograd() -> AbstractContextManager[None]:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its provisions for torch.func, which take a third of its time."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined,no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
 def constant_when_compiled(function: _F) -> _F:

@@ -31,6 +31,7 @@ test-cuda: cuda-tools
 	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) \
 		tests/cuda/test_emulator.py tests/cuda/test_traffic.py $(KERNEL_TESTS)
 
+test-full: test-cuda-full
 test-cuda-full: test-cuda
 	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
 	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS) tests/cuda/test_mutations.py

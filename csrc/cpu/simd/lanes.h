@@ -87,7 +87,9 @@ template <class V>
 CN_INLINE auto widen(const GradientSums<V>& sums) {
   const Mat2<V>& p = sums.product;
   return GradientSums<decltype(widen(sums.slope))>{
-      widen(sums.gradient), {widen(p.xx), widen(p.xy), widen(p.yx), widen(p.yy)}, widen(sums.slope)};
+      widen(sums.gradient),
+      {widen(p.xx), widen(p.xy), widen(p.yx), widen(p.yy)},
+      widen(sums.slope)};
 }
 
 // The structs of core/ hold nothing but numbers of their one parameter type. That lets the
