@@ -1,4 +1,8 @@
 // Connects the CUDA backend to torch's dispatcher, current stream and caching allocator.
+#ifndef USE_CUDA
+#define USE_CUDA  // without it, torch's headers leave out the CUDA functions
+#endif
+
 #include "cuda/cuda.h"
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
