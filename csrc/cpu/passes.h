@@ -14,8 +14,9 @@ enum class Order {
   kColumns,  // the lanes of a vector run across channels
 };
 
-// The widest block in columns order. It bounds the per-lane tables, which should stay in L1.
-constexpr int64_t kMaxColumns = 256;
+// The widest block in columns order. It bounds the per-lane tables, which should stay in L1, and
+// makes a row of complex64 a whole page.
+constexpr int64_t kMaxColumns = 512;
 
 // What one call of a pass covers: `rows` runs of `width` adjacent samples.
 struct Block {

@@ -21,8 +21,14 @@ struct Columns {
   static constexpr int kMaxPacks = kMaxColumns / kPack;
 
   // A strip is one pack wide. Its coefficients stay in registers for this many rows.
-  static constexpr int kReduceRows = kTermsPerFlush;
-  static constexpr int kApplyRows = 4;
+  // Taller strips were slower: rows that are 4 KiB apart compete for one set of the cache.
+  static constexpr int kReduceRows = 8;
+  static constexpr int kApplyRows = 2;
+  static_assert(kReduceRows <= kTermsPerFlush);
+
+  static CN_INLINE Operand operand(const View& view, const Block& block, int64_t height) {
+    return {view, block, {std::max(height, ceil_div(Operand::kSamplesAhead, block.width)), 0}};
+  }
 
   struct Strip {
     int pack;
@@ -61,7 +67,7 @@ struct Columns {
   }
 
   [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* totals) {
-    const Operand x(input, block);
+    const Operand x = operand(input, block, kReduceRows);
     Vec2<Wide> pivots[kMaxPacks];
     OffsetSums<Wide> table[kMaxPacks];
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
@@ -87,7 +93,7 @@ struct Columns {
   template <bool kActivated>
   [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* channels,
                                        const View& input, const View& output) {
-    const Operand x(input, block), y(output, block);
+    const Operand x = operand(input, block, kApplyRows), y = operand(output, block, kApplyRows);
     ForwardMap<V> maps[kMaxPacks];
     spread(block, channels, maps);
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
@@ -103,7 +109,8 @@ struct Columns {
   [[gnu::flatten]] static void gradient_sums(const Block& block, const BackwardMap<Real>* channels,
                                              const View& grad_output, const View& saved,
                                              GradientSums<double>* totals) {
-    const Operand g(grad_output, block), s(kSaved == Saved::kNothing ? grad_output : saved, block);
+    const Operand g = operand(grad_output, block, kReduceRows);
+    const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kReduceRows);
     BackwardMap<V> maps[kMaxPacks];
     spread(block, channels, maps);
     GradientSums<Wide> table[kMaxPacks];
@@ -126,8 +133,9 @@ struct Columns {
   [[gnu::flatten]] static void backward(const Block& block, const BackwardMap<Real>* channels,
                                         const View& grad_output, const View& saved,
                                         const View& grad_input) {
-    const Operand g(grad_output, block), s(kSaved == Saved::kNothing ? grad_output : saved, block);
-    const Operand dx(grad_input, block);
+    const Operand g = operand(grad_output, block, kApplyRows);
+    const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kApplyRows);
+    const Operand dx = operand(grad_input, block, kApplyRows);
     BackwardMap<V> maps[kMaxPacks];
     spread(block, channels, maps);
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {

@@ -114,6 +114,11 @@ struct Pairs {
   }
 };
 
+// How far from a load or a store lies the memory that it prefetches.
+struct Lookahead {
+  int64_t rows, columns;
+};
+
 // One operand of a block.
 template <class Isa, class Stored, bool kInterleaved>
 class Rows {
@@ -125,8 +130,13 @@ class Rows {
   using Wide = decltype(widen(V{}));
   static constexpr int kPack = V::kCount;
 
-  CN_INLINE Rows(const View& view, const Block& block)
-      : stride_(view.outer_stride * block.row_step) {
+  // The hardware's prefetchers stop at every page and row. Asking 2 KiB ahead saves a fifth of the
+  // time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
+  static constexpr int64_t kSamplesAhead = 2048 / sizeof(Stored) / (kInterleaved ? 2 : 1);
+
+  CN_INLINE Rows(const View& view, const Block& block, Lookahead ahead)
+      : stride_(view.outer_stride * block.row_step),
+        bytes_ahead_((ahead.rows * stride_ + ahead.columns * kStep) * sizeof(Stored)) {
     if (!view) return;
     const int64_t origin = block.first_row * view.outer_stride +
                            block.first_channel * view.channel_stride + block.first_inner * kStep;
@@ -142,6 +152,7 @@ class Rows {
   template <class Count>
   CN_INLINE Vec2<V> load(int64_t row, int64_t column, Count count) const {
     const int64_t at = row * stride_ + column * kStep;
+    prefetch(at);
     if constexpr (kInterleaved) {
       return Pairs<V>::part(Scalars::load(re_ + at, in_first(count)),
                             Scalars::load(re_ + at + kPack, in_second(count)));
@@ -167,6 +178,7 @@ class Rows {
   template <class Count>
   CN_INLINE void store(int64_t row, int64_t column, Count count, const Vec2<V>& x) const {
     const int64_t at = row * stride_ + column * kStep;
+    prefetch(at);
     if constexpr (kInterleaved) {
       Scalars::store(re_ + at, Pairs<V>::template join<0>(x), in_first(count));
       Scalars::store(re_ + at + kPack, Pairs<V>::template join<1>(x), in_second(count));
@@ -178,6 +190,21 @@ class Rows {
 
  private:
   static constexpr int kStep = kInterleaved ? 2 : 1;
+  static constexpr int kCacheLine = 64;
+
+  // In integers, since the address may lie past the tensor. A prefetch cannot fault.
+  CN_INLINE void prefetch(int64_t at) const {
+    const auto fetch = [&](const Stored* vector) {
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(vector) + bytes_ahead_));
+    };
+    fetch(re_ + at);
+    if constexpr (!kInterleaved) {
+      fetch(im_ + at);
+    } else if constexpr (kPack * sizeof(Stored) == kCacheLine) {
+      fetch(re_ + at + kPack);
+    }
+  }
 
   // Scalars in each of the two vectors of an interleaved pack.
   static CN_INLINE Whole in_first(Whole) { return {}; }
@@ -192,7 +219,7 @@ class Rows {
 
   Stored* re_ = nullptr;
   Stored* im_ = nullptr;
-  int64_t stride_;
+  int64_t stride_, bytes_ahead_;
 };
 
 }  // namespace complexnorm::cpu

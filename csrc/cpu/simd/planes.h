@@ -17,6 +17,13 @@ struct Planes {
   using Wide = typename Operand::Wide;
   static constexpr int kPack = Operand::kPack;
 
+  static CN_INLINE Operand operand(const View& view, const Block& block) {
+    constexpr int64_t kAhead = Operand::kSamplesAhead;
+    return {
+        view, block,
+        block.width < kAhead ? Lookahead{ceil_div(kAhead, block.width), 0} : Lookahead{0, kAhead}};
+  }
+
   template <class Visit>
   static CN_INLINE void for_each_pack(const Block& block, Visit visit) {
     const int64_t rows = block.rows, whole = block.width / kPack * kPack;
@@ -28,7 +35,7 @@ struct Planes {
   }
 
   [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* total) {
-    const Operand x(input, block);
+    const Operand x = operand(input, block);
     const Vec2<Real> front = x.front();
     const Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
     const Vec2<Wide> pivot = widen(padding);
@@ -43,7 +50,7 @@ struct Planes {
   template <bool kActivated>
   [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* channel,
                                        const View& input, const View& output) {
-    const Operand x(input, block), y(output, block);
+    const Operand x = operand(input, block), y = operand(output, block);
     const ForwardMap<V> map = broadcast<V>(*channel);
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)));
@@ -54,7 +61,8 @@ struct Planes {
   [[gnu::flatten]] static void gradient_sums(const Block& block, const BackwardMap<Real>* channel,
                                              const View& grad_output, const View& saved,
                                              GradientSums<double>* total) {
-    const Operand g(grad_output, block), s(kSaved == Saved::kNothing ? grad_output : saved, block);
+    const Operand g = operand(grad_output, block),
+                  s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
     const Recovery<V> recovery = broadcast<V>(channel->recovery);
     // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
     const Vec2<V> padding = broadcast<V>(s.front());
@@ -79,8 +87,9 @@ struct Planes {
   [[gnu::flatten]] static void backward(const Block& block, const BackwardMap<Real>* channel,
                                         const View& grad_output, const View& saved,
                                         const View& grad_input) {
-    const Operand g(grad_output, block), s(kSaved == Saved::kNothing ? grad_output : saved, block);
-    const Operand dx(grad_input, block);
+    const Operand g = operand(grad_output, block),
+                  s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
+    const Operand dx = operand(grad_input, block);
     const BackwardMap<V> map = broadcast<V>(*channel);
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       dx.store(
