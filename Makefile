@@ -35,7 +35,7 @@ lint: $(VENV)/.extra-examples $(VENV)/.extra-lint
 	$(RUN) -m mypy benchmarks  # apart, as it knows the examples by other module names
 
 format: $(VENV)/.extra-lint
-	ruff check --fix .
+	ruff check --fix-only .
 	ruff format .
 	@clang-format -i $(CXX_FILES)
 

@@ -10,6 +10,7 @@ import complexnorm as cn
 
 from . import contenders
 from .cases import CASES, MEDIUM, Case, pack
+from .drop_ins import drop_in_steps
 from .encoder import encoder_steps
 from .timing import Step, measure
 
@@ -51,6 +52,12 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
         yield f"medium: step with fused {name} / without", ratio
 
 
+def drop_ins(device: torch.device, seconds: float) -> Ratios:
+    for name in cn.compat.names():
+        ratio = _over_first(drop_in_steps(name, device), seconds / 2)["drop-in"]
+        yield f"medium: step of the {name} drop-in / native", ratio
+
+
 def size_scaling(device: torch.device, seconds: float) -> Ratios:
     large, huge = CASES["large"], replace(MEDIUM, shape=(10 * MEDIUM.shape[0], *MEDIUM.shape[1:]))
     steps = {"large": _step(large, device), "huge": _step(huge, device)}
@@ -90,6 +97,7 @@ def whole_encoder(device: torch.device, seconds: float) -> Ratios:
 ALL: tuple[Callable[[torch.device, float], Ratios], ...] = (
     eval_forward,
     fused_activation,
+    drop_ins,
     size_scaling,
     thread_scaling,
     whole_encoder,

@@ -5,6 +5,8 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import complexnorm as cn
 from complexnorm import ops
@@ -186,3 +188,22 @@ def test_overwriting_what_an_earlier_op_saved_raises(device):
     y = build(device)(oracle.sample((4, 3), device).requires_grad_().exp())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.abs().sum().backward()
+
+
+def test_checkpointing_does_not_hide_a_changed_output(device):
+    norm, x = build(device), oracle.sample((4, 3), device).requires_grad_()
+
+    def gradient(change, run=lambda block, x: checkpoint(block, x, use_reentrant=False)):
+        y = run(lambda x: change(norm(x.clone())).sin(), x)
+        return torch.autograd.grad(y.real.sum(), x)
+
+    assert torch.equal(*gradient(lambda y: y + x), *gradient(lambda y: y + x, lambda f, x: f(x)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(lambda y: y.add_(x))
+
+
+def test_fake_tensors_give_shapes():
+    with FakeTensorMode():
+        norm = cn.ComplexBatchNorm(3, inplace=True)
+        norm(torch.empty(4, 3, dtype=torch.complex64)).real.sum().backward()
+    assert norm.weight.grad.shape == (3, 2, 2)

@@ -115,3 +115,12 @@ def test_frozen_layer_saves_neither_input_nor_live_buffers(learns_bias, device):
     saved = saved_storages(norm, x)
     assert saved
     assert not {tensor.data_ptr() for tensor in (x, *norm.buffers())} & set(saved)
+
+
+@pytest.mark.parametrize(
+    "convert", [cn.convert, cn.convert_sync_batchnorm, cn.revert_sync_batchnorm]
+)
+@pytest.mark.usefixtures("no_collector")
+def test_converted_model_dies_with_its_last_reference(convert):
+    model = weakref.ref(convert(nn.Sequential(nn.Sequential(cn.ComplexBatchNorm(3)))))
+    assert model() is None

@@ -191,3 +191,52 @@ def test_meta_device_gives_shapes_and_can_be_materialised():
     assert (y.shape, y.dtype, y.is_meta, x.grad.shape) == (x.shape, x.dtype, True, x.shape)
     norm.to_empty(device="cpu").reset_parameters()
     assert_state_equal(norm, snapshot(cn.ComplexBatchNorm2d(3)))
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 50), (200, 3)], ids=str)
+def test_relu_masks_the_nan_gradient_of_a_magnitude_at_zero(shape, device, backend):
+    x = to_form(oracle.sample(shape, device), "last").requires_grad_()
+    fused = cn.ComplexBatchNorm(3, layout="last", activation=nn.ReLU(), device=device)
+    apart = nn.Sequential(cn.ComplexBatchNorm(3, layout="last", device=device), nn.ReLU())
+    found, expected = (
+        torch.autograd.grad(layer(x).square().sum(-1).sqrt().sum(), (x, *layer.parameters()))
+        for layer in (fused, apart)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_relu_gives_zero_for_an_overflow_below_and_keeps_a_nan(device, backend):
+    norm = cn.ComplexBatchNorm(1, layout="last", activation=nn.ReLU(), device=device).eval()
+    with torch.no_grad():
+        norm.weight.mul_(2)
+    y = norm(torch.tensor([[[-3e38, -1]], [[math.nan, 1]]], device=device))
+    assert y[0].eq(0).all()
+    assert y[1].isnan().all()
+
+
+def test_activation_assigned_later_is_checked_too():
+    class Shifted(nn.LeakyReLU):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    norm = cn.ComplexBatchNorm(3)
+    norm.activation = Shifted()
+    with pytest.raises(TypeError, match="activation"):
+        norm(oracle.sample((4, 3)))
+
+
+def test_parametrised_weight_is_used(device):
+    norm, x = cn.ComplexBatchNorm(3, device=device), oracle.sample((4, 3, 5), device)
+    nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    oracle.assert_close(norm(x), oracle.layer_output(norm, x))
+
+
+def test_counter_stays_an_integer_when_every_tensor_is_cast():
+    norm = cn.ComplexBatchNorm(3).type(torch.float64)
+    norm(oracle.sample((4, 3)))
+    assert (norm.num_batches_tracked.dtype, norm.num_batches_tracked.item()) == (torch.int64, 1)
+
+
+@pytest.mark.parametrize("layer", [cn.ComplexBatchNorm2d, cn.SyncComplexBatchNorm])
+def test_initialisation_can_be_skipped(layer):
+    assert nn.utils.skip_init(layer, 3).weight.shape == (3, 2, 2)

@@ -24,6 +24,7 @@ def good_arguments(op, device):
         "statistics": table(3, 11),
         "slope": table(3),
         "negative_slope": None,
+        "counter": torch.tensor(0, device=device),
         "momentum_tensor": table() / 2,
         "momentum": 0.1,
         "running_correction": 1,
@@ -46,7 +47,7 @@ def good_arguments(op, device):
 
 def spoiled(name, value, written):
     if isinstance(value, torch.Tensor):
-        yield value.long()
+        yield value.int()
         yield value.new_ones(2, 7)
         if value.ndim:
             yield value[:2]
@@ -143,3 +144,17 @@ def test_forward_ad_through_the_raw_op_raises_rather_than_giving_zeros(device):
     x = oracle.sample((4, 3), device)
     with pytest.raises(RuntimeError, match="forward AD"):
         torch.func.jvp(layer, (x,), (x,))
+
+
+def test_differentiating_the_backward_op_raises_rather_than_dropping_a_term(device):
+    arguments = good_arguments(raw.batch_norm_backward.default, device)
+    arguments["weight"].requires_grad_()
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        raw.batch_norm_backward(*arguments.values())
+
+
+def test_running_out_of_memory_is_reported_in_torchs_words():
+    arguments = good_arguments(raw.batch_norm.default, "cpu")
+    arguments["input"] = [arguments["input"][0][:1].expand(2**50, -1, -1)]
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
+        raw.batch_norm(*arguments.values())

@@ -95,3 +95,9 @@ def test_threads_may_call_layers_at_once(device):
         found = list(pool.map(lambda shape: training_step(shape, device), shapes * 20))
         assert cn.scratch.stats()["cached"] <= cached + 4 * 2**16
     torch.testing.assert_close(found, expected * 20, rtol=0, atol=0)
+
+
+def test_reported_limit_is_the_one_in_force(monkeypatch):
+    cn.scratch.set_limit(5000)
+    monkeypatch.setenv("COMPLEXNORM_SCRATCH_LIMIT", "1")  # too late to count
+    assert cn.scratch.stats()["limit"] == 5000

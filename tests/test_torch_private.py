@@ -1,6 +1,7 @@
 """Pins what the package assumes about torch's private names, so that a change shows here."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -92,3 +93,26 @@ def test_process_groups_are_listed(monkeypatch):
         assert private.process_groups() == [dist.group.WORLD]
     finally:
         dist.destroy_process_group()
+
+
+def test_watch_sees_writes_and_holds_no_memory():
+    x = torch.ones(3)
+    was_written, storage = private.watch_for_writes(x), weakref.ref(x.untyped_storage())
+    assert not was_written()
+    x[0] = 2
+    del x
+    assert was_written()
+    assert storage() is None
+
+
+def test_hooks_compilation_and_persistence_of_a_module_are_seen():
+    module = torch.nn.BatchNorm1d(2)
+    assert not private.has_hooks(module)
+    assert not private.is_compiled(module)
+    assert private.is_persistent(module, "running_mean")
+    module.register_forward_hook(print)
+    module.compile(backend="eager")
+    module.register_buffer("running_mean", torch.zeros(2), persistent=False)
+    assert private.has_hooks(module)
+    assert private.is_compiled(module)
+    assert not private.is_persistent(module, "running_mean")

@@ -64,6 +64,7 @@ int64_t read_axes(Activation& x, bool is_complex) {
            std::to_string(x.form.channel_dim));
   }
   const int64_t channel_dim = (x.form.channel_dim + rank) % rank;
+  x.samples.reserve(rank - 1);
   for (int64_t i = 0; i < rank; ++i) {
     const Axis axis{sizes[i], strides[i] * (is_complex ? 2 : 1)};
     if (i == channel_dim) {

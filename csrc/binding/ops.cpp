@@ -1,6 +1,4 @@
 // The ops of schemas.cpp for any device: check the arguments, describe the job, launch it.
-#include <torch/csrc/stable/ops.h>
-
 #include <cmath>
 #include <memory>
 #include <tuple>
@@ -36,6 +34,16 @@ double checked_eps(double eps, bool batch_statistics) {
   return eps;
 }
 
+// The writable element of a tensor that holds just one.
+template <class T>
+T* single(const char* name, const Tensor& tensor, ScalarType type, const Device& device) {
+  if (tensor.scalar_type() != type || tensor.numel() != 1) {
+    reject(name, "be one " + describe(type),
+           describe(tensor.scalar_type()) + " " + describe(tensor.sizes()));
+  }
+  return static_cast<T*>(memory_of(name, tensor, device, kWrite));
+}
+
 void moments_into(const Parts& input, const Tensor& moments, int64_t layout, int64_t channel_dim) {
   const Activation x("input", input, {layout, channel_dim}, kRead);
   Moments* out = PerChannel(x.channels.size, x.device).records<Moments>("moments", moments, kWrite);
@@ -46,10 +54,11 @@ void moments_into(const Parts& input, const Tensor& moments, int64_t layout, int
 void forward_into(const Parts& input, const Parts& output, const Tensor& statistics,
                   const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& slope,
                   std::optional<double> negative_slope, const MaybeTensor& running_mean,
-                  const MaybeTensor& running_cov, const MaybeTensor& momentum_tensor,
-                  double momentum, int64_t running_correction, double running_eps,
-                  const MaybeTensor& gathered, double eps, bool batch_statistics, bool whiten,
-                  int64_t correction, int64_t layout, int64_t channel_dim) {
+                  const MaybeTensor& running_cov, const MaybeTensor& counter,
+                  const MaybeTensor& momentum_tensor, double momentum, int64_t running_correction,
+                  double running_eps, const MaybeTensor& gathered, double eps,
+                  bool batch_statistics, bool whiten, int64_t correction, int64_t layout,
+                  int64_t channel_dim) {
   const Activation x("input", input, {layout, channel_dim}, kRead);
   const Activation y("output", output, x.form, kWrite, &x);
   const PerChannel state(x.channels.size, x.device);
@@ -68,7 +77,10 @@ void forward_into(const Parts& input, const Parts& output, const Tensor& statist
                  momentum,
                  PerChannel(1, x.device).scalars("momentum", momentum_tensor, kRead),
                  checked_correction("running_correction", running_correction),
-                 running_eps};
+                 running_eps,
+                 counter
+                     ? single<int64_t>("num_batches_tracked", *counter, ScalarType::Long, x.device)
+                     : nullptr};
   job.ranks =
       gathered && gathered->dim() && x.channels.size ? gathered->size(0) / x.channels.size : 0;
   job.gathered = state.records<Moments>("gathered", gathered, kRead, job.ranks);
@@ -122,19 +134,16 @@ void invertible_into(const Parts& input, const Tensor& flag, const MaybeTensor& 
                      const MaybeTensor& bias, const MaybeTensor& slope,
                      std::optional<double> negative_slope, int64_t layout, int64_t channel_dim) {
   const Activation x("input", input, {layout, channel_dim}, kRead);
-  if (flag.scalar_type() != ScalarType::Bool || flag.numel() != 1) {
-    reject("flag", "be one bool", describe(flag.scalar_type()) + " " + describe(flag.sizes()));
-  }
   const PerChannel state(x.channels.size, x.device);
   launch(InvertibilityJob{x.channels.size, x.dtype,
                           state.parameters(weight, bias, slope, negative_slope),
-                          static_cast<bool*>(memory_of("flag", flag, x.device, kWrite))},
+                          single<bool>("flag", flag, ScalarType::Bool, x.device)},
          x.device);
 }
 
-Parts empty_like(const Parts& parts) {
+Parts allocate_parts(const Parts& parts) {
   Parts fresh;
-  for (const Tensor& part : parts) fresh.push_back(torch::stable::empty_like(part));
+  for (const Tensor& part : parts) fresh.push_back(allocate_like(part));
   return fresh;
 }
 
@@ -145,12 +154,13 @@ std::tuple<Parts, Tensor> batch_norm(const Parts& input, const MaybeTensor& weig
                                      const MaybeTensor& running_cov, double eps, bool whiten,
                                      int64_t correction, int64_t layout, int64_t channel_dim) {
   const int64_t channels = Activation("input", input, {layout, channel_dim}, kRead).channels.size;
-  const Parts output = empty_like(input);
-  const Tensor statistics = torch::stable::new_empty(
-      input[0], {channels, sizeof(Statistics) / sizeof(double)}, ScalarType::Double);
+  const Parts output = allocate_parts(input);
+  const Tensor statistics = allocate({channels, sizeof(Statistics) / sizeof(double)},
+                                     ScalarType::Double, input[0].device());
   const bool batch_statistics = !running_mean && !running_cov;
   forward_into(input, output, statistics, weight, bias, slope, negative_slope, running_mean,
-               running_cov, /*momentum_tensor=*/{}, /*momentum=*/0, /*running_correction=*/0,
+               running_cov, /*counter=*/{}, /*momentum_tensor=*/{}, /*momentum=*/0,
+               /*running_correction=*/0,
                /*running_eps=*/0, /*gathered=*/{}, eps, batch_statistics, whiten, correction,
                layout, channel_dim);
   return {output, statistics};
@@ -171,12 +181,12 @@ std::tuple<Parts, MaybeTensor, MaybeTensor, MaybeTensor> batch_norm_backward(
     return bool(output_mask[index]);
   };
   const Parts grad_input =
-      output_mask[0] ? empty_like(input.empty() ? grad_output : input) : Parts{};
+      output_mask[0] ? allocate_parts(input.empty() ? grad_output : input) : Parts{};
   MaybeTensor grad_weight, grad_bias, grad_slope;
-  if (wanted(1, "weight", weight)) grad_weight = torch::stable::empty_like(*weight);
-  if (wanted(2, "bias", bias)) grad_bias = torch::stable::empty_like(*bias);
+  if (wanted(1, "weight", weight)) grad_weight = allocate_like(*weight);
+  if (wanted(2, "bias", bias)) grad_bias = allocate_like(*bias);
   if (wanted(3, "slope", slope)) {
-    grad_slope = torch::stable::new_empty(*slope, {g.channels.size}, ScalarType::Double);
+    grad_slope = allocate({g.channels.size}, ScalarType::Double, g.device);
   }
   backward_into(grad_output, input, /*saved_is_output=*/false, statistics, weight, bias, slope,
                 negative_slope, /*joined=*/{}, grad_input, grad_weight, grad_bias, grad_slope,
@@ -197,8 +207,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 
 ScratchGuard::Allocator torch_allocator(const Device& device) {
   return [device](int64_t bytes) {
-    const auto owner = std::make_shared<Tensor>(
-        torch::stable::empty({bytes}, ScalarType::Byte, /*layout=*/std::nullopt, device));
+    const auto owner = std::make_shared<Tensor>(allocate({bytes}, ScalarType::Byte, device));
     return std::shared_ptr<void>(owner, owner->mutable_data_ptr());
   };
 }

@@ -19,9 +19,9 @@ STABLE_TORCH_LIBRARY(complexnorm, m) {
   m.def(
       "_forward(Tensor[] input, Tensor(a!)[] output, Tensor(b!) statistics, Tensor? weight, "
       "Tensor? bias, Tensor? slope, float? negative_slope, Tensor(c!)? running_mean, "
-      "Tensor(d!)? running_cov, Tensor? momentum_tensor, float momentum, int running_correction, "
-      "float running_eps, Tensor? gathered, float eps, bool batch_statistics, bool whiten, "
-      "int correction, int layout, int channel_dim) -> ()");
+      "Tensor(d!)? running_cov, Tensor(e!)? counter, Tensor? momentum_tensor, float momentum, "
+      "int running_correction, float running_eps, Tensor? gathered, float eps, "
+      "bool batch_statistics, bool whiten, int correction, int layout, int channel_dim) -> ()");
   m.def(
       "_backward(Tensor[] grad_output, Tensor[] saved, bool saved_is_output, Tensor statistics, "
       "Tensor? weight, Tensor? bias, Tensor? slope, float? negative_slope, Tensor? joined, "

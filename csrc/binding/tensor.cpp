@@ -1,5 +1,7 @@
 #include "binding/tensor.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 
 namespace complexnorm::binding {
@@ -16,6 +18,19 @@ bool may_overlap_itself(const Tensor& tensor) {
   std::vector<Axis> axes;
   for (size_t i = 0; i < sizes.size(); ++i) axes.push_back({sizes[i], strides[i]});
   return may_overlap(std::move(axes));
+}
+
+// Returns make(). The stable ABI drops torch's error, so a failure is reported in the words that
+// batch-size finders look for.
+template <class Make>
+Tensor allocate_on(const Device& device, Make make) {
+  try {
+    return make();
+  } catch (const std::runtime_error& error) {
+    const char* words =
+        device.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.";
+    throw std::runtime_error(std::string("complexnorm: ") + words + " Cause: " + error.what());
+  }
 }
 
 }  // namespace
@@ -64,6 +79,15 @@ void* memory_of(const char* name, const Tensor& tensor, const Device& device, Ac
                                         : const_cast<void*>(tensor.const_data_ptr());
   if (!data) reject(name, "have memory", "a tensor whose storage is gone");
   return data;
+}
+
+Tensor allocate_like(const Tensor& model) {
+  return allocate_on(model.device(), [&] { return torch::stable::empty_like(model); });
+}
+
+Tensor allocate(Shape shape, ScalarType type, const Device& device) {
+  return allocate_on(
+      device, [&] { return torch::stable::empty(shape, type, /*layout=*/std::nullopt, device); });
 }
 
 bool may_overlap(std::vector<Axis> axes) {

@@ -33,6 +33,10 @@ bool is_complex(ScalarType type);
 // The tensor's memory, having checked that it is on `device` and, for writing, free of overlap.
 void* memory_of(const char* name, const Tensor& tensor, const Device& device, Access access);
 
+// Allocation, with a recognisable error when memory runs out.
+Tensor allocate_like(const Tensor& model);
+Tensor allocate(Shape shape, ScalarType type, const Device& device);
+
 // An axis of a strided array.
 struct Axis {
   int64_t size, stride;

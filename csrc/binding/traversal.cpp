@@ -10,16 +10,15 @@ namespace {
 
 bool is_interleaved(const Activation& x) { return x.im == x.re + size_of(x.dtype); }
 
-// A writable activation of the same form, whose parts come from allocate(first part of x).
-template <class Allocate>
-Activation fresh(const Activation& x, Allocate allocate) {
+// A writable activation of the same form, whose parts come from make(first part of x).
+template <class Make>
+Activation fresh(const Activation& x, Make make) {
   Parts parts;
-  while (parts.size() < x.parts.size()) parts.push_back(allocate(x.parts[0]));
+  while (parts.size() < x.parts.size()) parts.push_back(make(x.parts[0]));
   return {x.name, std::move(parts), x.form, Access::kWrite};
 }
 
-Tensor in_same_order(const Tensor& t) { return torch::stable::empty_like(t); }
-Tensor contiguous(const Tensor& t) { return torch::stable::new_empty(t, t.sizes()); }
+Tensor contiguous(const Tensor& t) { return allocate(t.sizes(), t.scalar_type(), t.device()); }
 
 void copy(const Activation& from, const Activation& to) {
   for (size_t i = 0; i < from.parts.size(); ++i) {
@@ -39,6 +38,7 @@ Traversal::Traversal(std::initializer_list<const Activation*> activations) {
     return;
   }
   follow(lead);
+  views_.reserve(activations.size());
   for (const Activation* x : activations) {
     const std::optional<View> view = x ? map(*x) : View{};
     if (!view) {
@@ -91,13 +91,13 @@ std::optional<View> Traversal::map(const Activation& x) const {
 void Traversal::stage(std::initializer_list<const Activation*> activations,
                       const Activation& lead) {
   // Keeping the lead's order usually spares it a copy. A contiguous tensor always fits.
-  Activation model = fresh(lead, in_same_order);
+  Activation model = fresh(lead, allocate_like);
   if (!follow(model)) follow(model = fresh(lead, contiguous));
   views_.clear();
   for (const Activation* x : activations) {
     std::optional<View> view = x ? map(*x) : View{};
     if (!view) {
-      staged_.push_back({x, staged_.empty() ? model : fresh(model, in_same_order)});
+      staged_.push_back({x, staged_.empty() ? model : fresh(model, allocate_like)});
       if (x->access == Access::kRead) copy(*x, staged_.back().copy);
       view = map(staged_.back().copy);
     }

@@ -1,4 +1,4 @@
-// The work done on each sample. T is float, double, or SIMD lanes that overload the two primitives.
+// The work done on each sample. T is float, double, or SIMD lanes that overload the primitives.
 // Every fused operation is spelled out, so backward recomputes the forward's sign bit for bit.
 #pragma once
 
@@ -15,6 +15,10 @@ CN_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c
 CN_INLINE float if_positive(float test, float a, float b) { return test > 0 ? a : b; }
 CN_INLINE double if_positive(double test, double a, double b) { return test > 0 ? a : b; }
 
+// A factor of zero masks even an infinity or a NaN, as ReLU does.
+CN_INLINE float masking_product(float a, float factor) { return factor != 0 ? a * factor : 0; }
+CN_INLINE double masking_product(double a, double factor) { return factor != 0 ? a * factor : 0; }
+
 template <class T>
 CN_INLINE Vec2<T> multiply_add(const Mat2<T>& m, const Vec2<T>& v, const Vec2<T>& offset) {
   return {multiply_add(m.xx, v.re, multiply_add(m.xy, v.im, offset.re)),
@@ -26,12 +30,18 @@ CN_INLINE Vec2<T> evaluate(const Affine<T>& f, const Vec2<T>& v) {
   return multiply_add(f.matrix, v, f.offset);
 }
 
-// Each part of v, times `slope` where that part of `test` is not positive. Adding zero turns ReLU's
-// -0 into 0.
+// Each negative part times `slope`. A NaN stays one.
 template <class T>
-CN_INLINE Vec2<T> leak(const Vec2<T>& test, const Vec2<T>& v, const T& slope) {
-  return {if_positive(test.re, v.re, multiply_add(v.re, slope, T{})),
-          if_positive(test.im, v.im, multiply_add(v.im, slope, T{}))};
+CN_INLINE Vec2<T> leak(const Vec2<T>& v, const T& slope) {
+  return {if_positive(T{} - v.re, masking_product(v.re, slope), v.re),
+          if_positive(T{} - v.im, masking_product(v.im, slope), v.im)};
+}
+
+// Each part of g, times `slope` where that part of v is not positive.
+template <class T>
+CN_INLINE Vec2<T> leak_gradient(const Vec2<T>& v, const Vec2<T>& g, const T& slope) {
+  return {if_positive(v.re, g.re, masking_product(g.re, slope)),
+          if_positive(v.im, g.im, masking_product(g.im, slope))};
 }
 
 // Centres a channel and brings it to unit size before any matrix touches it. The scales are powers
@@ -58,7 +68,7 @@ struct ForwardMap {
 template <bool kActivated, class T>
 CN_INLINE Vec2<T> forward_sample(const ForwardMap<T>& map, const Vec2<T>& x) {
   const Vec2<T> y = evaluate(map.affine, centre(map.frame, x));
-  return kActivated ? leak(y, y, map.slope) : y;
+  return kActivated ? leak(y, map.slope) : y;
 }
 
 // What a backward pass reads beside the gradient.
@@ -99,12 +109,12 @@ CN_INLINE Recovered<T> recover(const Recovery<T>& recovery, const Vec2<T>& g,
                                const Vec2<T>& saved) {
   const ForwardMap<T>& forward = recovery.forward;
   if constexpr (kSaved == Saved::kOutput) {
-    const Vec2<T> before = leak(saved, saved, recovery.inverse_slope);
-    return {leak(saved, g, forward.slope), centre(forward.frame, before), before};
+    const Vec2<T> before = leak(saved, recovery.inverse_slope);
+    return {leak_gradient(saved, g, forward.slope), centre(forward.frame, before), before};
   } else if constexpr (kSaved == Saved::kInput) {
     const Vec2<T> centred = centre(forward.frame, saved);
     const Vec2<T> before = evaluate(forward.affine, centred);
-    return {leak(before, g, forward.slope), centred, before};
+    return {leak_gradient(before, g, forward.slope), centred, before};
   } else {
     return {g, centre(forward.frame, saved), Vec2<T>{}};
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "core/channel_array.h"
 #include "core/mat2.h"
@@ -57,7 +58,8 @@ struct RunningStatistics {
   double momentum = 0;
   ChannelArray momentum_tensor;  // if present, it replaces `momentum`
   int correction = 1;
-  double eps = 0;  // some other libraries store the covariance with eps in it
+  double eps = 0;              // some other libraries store the covariance with eps in it
+  int64_t* counter = nullptr;  // of batches
 };
 
 CN_INLINE Statistics global_statistics(const RunningStatistics& running, int64_t channel,
@@ -71,6 +73,7 @@ CN_INLINE Statistics global_statistics(const RunningStatistics& running, int64_t
 // Leaves the channel as it was unless every new value is finite in its stored dtype.
 CN_INLINE void update(const RunningStatistics& running, int64_t channel, const Statistics& batch) {
   if (batch.count < 2) return;
+  if (channel == 0 && running.counter) ++*running.counter;
   const double f = running.momentum_tensor ? running.momentum_tensor.get(0) : running.momentum;
   const double unbias = batch.count / (batch.count - running.correction);
   const Vec2<double> mean = (1 - f) * running.mean.vector(channel) + f * batch.mean;

@@ -1,14 +1,13 @@
 // What the four passes over memory have in common, whichever order they walk in.
 //
 // An Order, Planes or Columns, gives each thread packs of a single channel:
-//   channel()                 the thread's channel
-//   width()                   threads whose indices are equal modulo this share a partial sum
-//   reports(), sum_index()    whether the thread stores that sum, and where
-//   pivot()                   a sample of the block's first row, the same for all that share the
-//   sum operand(view)             the block's window on a tensor next(operand), done()     the
-//   thread's packs, laid on that operand's vector boundaries. Past
-//                             the end their masks are empty.
-//   trade(samples)            from those that a thread loads to those that it works on, and back
+//   channel()               the thread's channel
+//   width()                 threads whose indices are equal modulo this share a partial sum
+//   reports(), sum_index()  whether the thread stores that sum, and where
+//   pivot()                 a sample of the block's first row, the same for all that share a sum
+//   operand(view)           the block's window on a tensor
+//   next(operand), done()   the thread's packs, on that operand's vector boundaries; then empty
+//   trade(samples)          from those that a thread loads to those that it works on, and back
 #pragma once
 
 #include <type_traits>

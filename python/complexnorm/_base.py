@@ -35,12 +35,20 @@ class Norm(nn.Module):
     def reset_running_stats(self) -> None:
         raise NotImplementedError
 
+    def _is_frozen(self, has_statistics: bool) -> bool:
+        """Whether use_global_stats is set. Raises if it is, without statistics to use."""
+        if self.use_global_stats and not has_statistics:
+            raise ValueError(
+                "use_global_stats=True needs running statistics, got track_running_stats=False"
+            )
+        return self.use_global_stats
+
     def _peers(self) -> dist.ProcessGroup | None:
         """The group to pool batch statistics with in this call, if any."""
         return self._sync.peers() if self._sync is not None and self.training else None
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        """Keep real state real, complex state complex, and statistics in at least float32."""
+        """Keep real state real, the counter whole, and statistics in at least float32."""
         statistics = {id(buffer) for buffer in self.buffers()}
 
         def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
@@ -52,7 +60,7 @@ class Norm(nn.Module):
             if old.is_complex():
                 return torch.view_as_complex(cast_real(torch.view_as_real(old), statistics_dtype))
             if not old.is_floating_point():
-                return fn(old)
+                return cast_real(old, lambda _: old.dtype)
             return cast_real(old, statistics_dtype if id(old) in statistics else real_dtype)
 
         return super()._apply(cast, recurse)  # type: ignore[no-any-return]

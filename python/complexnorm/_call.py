@@ -1,5 +1,6 @@
 """The arguments of one normalisation, as every route receives them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -80,6 +81,9 @@ class Call(NamedTuple):
     eps: float
     inplace: bool
     group: dist.ProcessGroup | None  # the ranks to pool batch statistics with
+
+
+Route = Callable[[Call], Parts]  # normalises, and updates the running statistics
 
 
 def backward_reads_activation(

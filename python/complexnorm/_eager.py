@@ -17,7 +17,7 @@ from ._call import (
     Running,
     backward_reads_activation,
 )
-from ._torch_private import bare_apply
+from ._torch_private import FakeTensor, Watch, bare_apply, watch_for_writes
 
 _ops = torch.ops.complexnorm
 _warned_of_copy = False
@@ -32,17 +32,22 @@ def records_graph(call: Call) -> bool:
     return False
 
 
-def run(call: Call) -> tuple[Parts, Tensor]:
-    parts = call.batch.parts
-    statistics = parts[0].new_empty((call.batch.channels, STATISTICS_WIDTH), dtype=torch.float64)
-    if records_graph(call):
-        # `statistics` rides in a tuple: a Function that overwrites a view may return nothing else.
-        second = parts[1] if len(parts) == 2 else None
-        return _apply(parts[0], second, *call.parameters[:3], (call, statistics)), statistics
-    outputs = _forward(call, statistics)
+def run(call: Call) -> Parts:
+    if not records_graph(call):
+        outputs, _ = _forward(call)
+        if call.inplace:
+            torch.autograd.graph.increment_version(outputs)
+        return outputs
+
+    parts, (weight, bias, slope, _) = call.batch.parts, call.parameters
+    # Autograd watches saved tensors too, but not under saved-tensor hooks, as in checkpointing.
+    watches: list[Watch] = []
+    outputs = _apply(
+        parts[0], parts[1] if len(parts) == 2 else None, weight, bias, slope, (call, watches)
+    )
     if call.inplace:
-        torch.autograd.graph.increment_version(outputs)
-    return outputs, statistics
+        watches.extend(map(watch_for_writes, outputs))
+    return outputs
 
 
 def _empty_like(parts: Parts) -> Parts:
@@ -51,15 +56,16 @@ def _empty_like(parts: Parts) -> Parts:
 
 def _running_arguments(running: Running | None) -> tuple[object, ...]:
     if running is None:
-        return None, None, None, 0.0, 0, 0.0
-    mean, cov, momentum, _, correction, eps = running
+        return None, None, None, None, 0.0, 0, 0.0
+    mean, cov, momentum, counter, correction, eps = running
     if isinstance(momentum, Tensor):
-        return mean, cov, momentum, 0.0, correction, eps
-    return mean, cov, None, momentum or 0.0, correction, eps
+        return mean, cov, counter, momentum, 0.0, correction, eps
+    return mean, cov, counter, None, momentum or 0.0, correction, eps
 
 
-def _forward(call: Call, statistics: Tensor) -> Parts:
+def _forward(call: Call) -> tuple[Parts, Tensor]:
     batch, parameters, mode, running, eps, inplace, group = call
+    statistics = batch.parts[0].new_empty((batch.channels, STATISTICS_WIDTH), dtype=torch.float64)
     outputs = batch.parts if inplace else _empty_like(batch.parts)
     gathered = None
     if group is not None:
@@ -76,14 +82,23 @@ def _forward(call: Call, statistics: Tensor) -> Parts:
         eps,
         *mode,
     )
-    return outputs
+    return outputs, statistics
+
+
+def _can_read_values(x: Tensor) -> bool:
+    if isinstance(x, FakeTensor):
+        return False
+    if not x.is_cuda:
+        return True
+    with torch.cuda.device(x.device):
+        return not torch.cuda.is_current_stream_capturing()
 
 
 def _can_work_from_output(call: Call) -> bool:
     global _warned_of_copy
     batch = call.batch
-    if batch.parts[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        return True  # the flag cannot be read; the kernel gives an unsafe channel NaN gradients
+    if not _can_read_values(batch.parts[0]):
+        return True  # the kernel gives an unsafe channel NaN gradients
     flag = batch.parts[0].new_empty((), dtype=torch.bool)
     _ops._invertible.default(batch.parts, flag, *call.parameters, batch.layout, batch.channel_dim)
     if flag.item():
@@ -108,9 +123,9 @@ class _BatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         slope: Tensor | None,
-        arguments: tuple[Call, Tensor],
+        arguments: tuple[Call, list[Watch]],
     ) -> Parts:
-        call, statistics = arguments
+        call, watches = arguments
         needs = ctx.needs_input_grad
         needs = (needs[0] or needs[1], needs[2], needs[3], needs[4])
         saved: Parts = ()
@@ -121,7 +136,7 @@ class _BatchNorm(torch.autograd.Function):
             if call.inplace and not from_output:
                 saved = tuple(part.clone() for part in saved)
 
-        outputs = _forward(call, statistics)
+        outputs, statistics = _forward(call)
         if call.inplace:
             ctx.mark_dirty(*outputs)
         ctx.save_for_backward(statistics, weight, bias, slope, *saved)
@@ -134,13 +149,19 @@ class _BatchNorm(torch.autograd.Function):
             call.inplace,
             from_output,
             needs,
+            watches,
         )
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         statistics, weight, bias, slope, *saved = ctx.saved_tensors
-        mode, negative_slope, eps, group, inplace, from_output, needs = ctx.settings
+        mode, negative_slope, eps, group, inplace, from_output, needs, watches = ctx.settings
+        if from_output and any(was_written() for was_written in watches):
+            raise RuntimeError(
+                "complexnorm: an in-place layer's output, which its backward works from, has been "
+                "modified by an inplace operation"
+            )
         parameters = Parameters(weight, bias, slope, negative_slope)
         if _reference.must_run_backward(grad_outputs[0]):
             if group is not None or (inplace and saved):

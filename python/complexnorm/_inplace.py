@@ -1,12 +1,9 @@
 """The rules of in-place use. Autograd has most of them too, but applies them after the write."""
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor
 
 from . import _eager
-from ._call import Call, Parts
+from ._call import Call, Parts, Route
 from ._torch_private import is_restricted_view, view_base
 
 PLAIN_RELU = (
@@ -15,7 +12,7 @@ PLAIN_RELU = (
 )
 
 
-def run(route: Callable[[Call], tuple[Parts, Tensor]], call: Call) -> tuple[Parts, Tensor]:
+def run(route: Route, call: Call) -> Parts:
     parts = call.batch.parts
     if call.parameters.negative_slope == 0:
         raise ValueError(PLAIN_RELU)
@@ -26,10 +23,10 @@ def run(route: Callable[[Call], tuple[Parts, Tensor]], call: Call) -> tuple[Part
 
     # Only the eager kernels can write over their input, and only where its memory holds its values.
     copies = call.batch._replace(parts=tuple(part.clone() for part in parts))
-    outputs, statistics = route(call._replace(batch=copies, inplace=False))
+    outputs = route(call._replace(batch=copies, inplace=False))
     for part, output in zip(parts, outputs, strict=True):
         part.copy_(output)
-    return parts, statistics
+    return parts
 
 
 def _check_writable(call: Call) -> None:

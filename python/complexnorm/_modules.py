@@ -1,6 +1,7 @@
 """The native layers."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from ._inplace import PLAIN_RELU
 from ._routing import normalize
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
+
+_PARAMETERS, _BUFFERS = ("weight", "bias"), ("running_mean", "running_cov", "num_batches_tracked")
+_GET_PARAMETERS, _GET_BUFFERS = itemgetter(*_PARAMETERS), itemgetter(*_BUFFERS)
 
 
 def _check_activation(activation: Activation | None, channels: int, inplace: bool) -> None:
@@ -107,7 +111,7 @@ class ComplexBatchNorm(Norm):
         self.inplace = inplace
         self.use_global_stats = use_global_stats
         self._create_state(device, torch.get_default_dtype() if dtype is None else dtype)
-        self._check_frozen_has_statistics()
+        self._is_frozen(track_running_stats)
         if activation is not None and (device is not None or dtype is not None):
             activation.to(device=device, dtype=dtype and real_dtype(dtype))
         self.activation = activation
@@ -127,12 +131,6 @@ class ComplexBatchNorm(Norm):
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor if self.track_running_stats else None)
-
-    def _check_frozen_has_statistics(self) -> None:
-        if self.use_global_stats and self.running_mean is None:
-            raise ValueError(
-                "use_global_stats=True needs running statistics, got track_running_stats=False"
-            )
 
     def reset_running_stats(self) -> None:
         """Return to the statistics of ``torch.randn(dtype=complex)``."""
@@ -165,16 +163,14 @@ class ComplexBatchNorm(Norm):
                 f"{self.channel_dim}, got {batch.channels} in shape {tuple(batch.parts[0].shape)}"
             )
 
-        self._check_frozen_has_statistics()
-        buffers = self._buffers  # nn.Module.__getattr__ costs half a microsecond each time
-        mean, cov = buffers["running_mean"], buffers["running_cov"]
-        learning = self.training and not self.use_global_stats
+        weight, bias, mean, cov, counter = self._state()
+        learning = not self._is_frozen(mean is not None) and self.training
         running = None
         if mean is not None and cov is not None and (self.track_running_stats or not learning):
-            running = Running(mean, cov, self.momentum, buffers["num_batches_tracked"])
+            running = Running(mean, cov, self.momentum, counter)
         return normalize(
             batch,
-            self._parameters_of_call(),
+            Parameters(weight, bias, *self._slopes()),
             running,
             learning or running is None,
             self.eps,
@@ -183,16 +179,21 @@ class ComplexBatchNorm(Norm):
             group=self._peers() if learning else None,
         )
 
-    def _parameters_of_call(self) -> Parameters:
+    def _state(self) -> tuple[Tensor | None, ...]:
+        try:
+            return _GET_PARAMETERS(self._parameters) + _GET_BUFFERS(self._buffers)  # type: ignore[no-any-return]
+        except KeyError:  # one is parametrised, say, which leaves the ten times slower getattr
+            return tuple(getattr(self, name) for name in _PARAMETERS + _BUFFERS)
+
+    def _slopes(self) -> tuple[Tensor | None, float | None]:
+        """The activation's learned slope, or its fixed one."""
         activation = self.activation
         if activation is None:
-            return Parameters(self.weight, self.bias)
-        if isinstance(activation, nn.PReLU):
-            return Parameters(self.weight, self.bias, activation.weight)
-        if isinstance(activation, nn.LeakyReLU):
-            return Parameters(self.weight, self.bias, None, activation.negative_slope)
+            return None, None
         _check_activation(activation, self.num_features, self.inplace)  # it may have been replaced
-        return Parameters(self.weight, self.bias, None, 0.0)
+        if isinstance(activation, nn.PReLU):
+            return activation.weight, None
+        return None, activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -237,9 +238,21 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
     """
 
     def __init__(
-        self, *args: Any, process_group: dist.ProcessGroup | None = None, **kwargs: Any
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        process_group: dist.ProcessGroup | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
+        )
         self._sync = GroupHandle(process_group)
 
     @property

@@ -38,7 +38,7 @@ def unpack(statistics: Tensor) -> Statistics:
     return Statistics(count[:, None], mean, covariance.reshape(square), whitening.reshape(square))
 
 
-def run(call: Call, centre: bool = True, scale: bool = True) -> tuple[Parts, Tensor]:
+def run(call: Call, centre: bool = True, scale: bool = True) -> Parts:
     batch, parameters, mode, running, eps, _, group = call
     check_state(batch, parameters, *(running[:2] if running else (None, None)))
     re, im = split_parts(batch.parts, mode)
@@ -60,7 +60,7 @@ def run(call: Call, centre: bool = True, scale: bool = True) -> tuple[Parts, Ten
     outputs = join_parts(_apply(re, im, applied, parameters, mode), batch.parts, mode)
     if mode.batch_statistics and running is not None:
         update_running(running, statistics)
-    return outputs, torch.cat([field.detach().flatten(1) for field in statistics], dim=1)
+    return outputs
 
 
 def _float64(tensor: Tensor) -> Tensor:
@@ -164,8 +164,16 @@ def _apply(
     outputs = []
     for k in range(2):
         y = u * spread(matrix[:, k, 0]) + (v * spread(matrix[:, k, 1]) + spread(offset[:, k]))
-        outputs.append((y if leak is None else torch.where(y > 0, y, y * leak)).to(re.dtype))
+        outputs.append(_activate(y, leak).to(re.dtype))
     return outputs[0], outputs[1]
+
+
+def _activate(y: Tensor, slope: Tensor | float | None) -> Tensor:
+    if slope is None:
+        return y
+    if not isinstance(slope, Tensor) and slope == 0:
+        return y.relu()  # which masks an infinity or a NaN gradient, where a product would not
+    return torch.where(y > 0, y, y * slope)
 
 
 def update_running(running: Running, batch: Statistics) -> None:
@@ -178,10 +186,13 @@ def update_running(running: Running, batch: Statistics) -> None:
     batch_cov = unbias * (covariance + running.eps * _identity(covariance))
     mean = ((1 - share) * _float64(running.mean) + share * batch_mean).to(running.mean.dtype)
     cov = ((1 - share) * _float64(running.cov) + share * batch_cov).to(running.cov.dtype)
-    usable = (count.flatten() >= 2) & mean.isfinite().all(1) & cov.isfinite().flatten(1).all(1)
+    enough = count.flatten() >= 2
+    usable = enough & mean.isfinite().all(1) & cov.isfinite().flatten(1).all(1)
     usable = usable.to(running.mean.device)
     running.mean.copy_(torch.where(usable[:, None], mean.to(usable.device), running.mean))
     running.cov.copy_(torch.where(usable[:, None, None], cov.to(usable.device), running.cov))
+    if running.counter is not None:
+        running.counter.add_(enough[0].to(running.counter))
 
 
 def must_run_backward(grad_output: Tensor) -> bool:

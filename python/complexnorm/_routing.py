@@ -1,6 +1,5 @@
 """The one function behind every layer: it settles the call, and picks the route that runs it."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _eager, _inplace, _reference, _traced
-from ._call import Batch, Call, Conventions, Mode, Parameters, Parts, Running
+from ._call import Batch, Call, Conventions, Mode, Parameters, Route, Running
 from ._checks import Input, check_eps, check_momentum
 from ._native import has_kernels
 from ._torch_private import is_jit_tracing, is_recomputing, under_forward_ad, under_func_transform
@@ -50,10 +49,7 @@ def normalize(
     route = _choose_route(call)
     if not (conventions.centre and conventions.scale):
         route = partial(_reference.run, centre=conventions.centre, scale=conventions.scale)
-    outputs, statistics = _inplace.run(route, call) if inplace else route(call)
-
-    if batch_statistics and running is not None and running.counter is not None:
-        running.counter.add_(1 if group is None else (statistics[0, 0] >= 2).to(running.counter))
+    outputs = _inplace.run(route, call) if inplace else route(call)
     return outputs[0] if len(outputs) == 1 else (outputs[0], outputs[1])
 
 
@@ -75,19 +71,22 @@ def _pending_update(
     if not torch.compiler.is_compiling() and is_recomputing():
         return None
     momentum = running.momentum
+    if conventions is _OURS and isinstance(momentum, float) and 0 <= momentum <= 1:
+        return running  # the usual case has nothing to spell out
     if momentum is None and running.counter is not None:
         momentum = (running.counter + 1).to(torch.promote_types(running.mean.dtype, torch.float32))
         momentum = momentum.reciprocal()
     else:
         check_momentum(momentum)
         if isinstance(momentum, Tensor):
-            momentum = momentum.detach().to(running.mean.device)
+            # A blocking copy from the host would wait for the device at every step.
+            momentum = momentum.detach().to(running.mean.device, non_blocking=momentum.is_cpu)
     stored_eps = eps if conventions.eps_in_running else 0.0
     correction = int(conventions.running_unbiased)
     return Running(running.mean, running.cov, momentum, running.counter, correction, stored_eps)
 
 
-def _choose_route(call: Call) -> Callable[[Call], tuple[Parts, Tensor]]:
+def _choose_route(call: Call) -> Route:
     if under_func_transform() or under_forward_ad() or is_jit_tracing():
         return _reference.run
     x = call.batch.parts[0]

@@ -10,14 +10,15 @@ _VARIABLE = "COMPLEXNORM_SCRATCH_LIMIT"
 _LARGEST_LIMIT = 2**63 - 1
 
 _binary: ModuleType | None = None
+_limit_of_binary: int | None = None
 
 
 def attach(binary: ModuleType) -> None:
     """Take charge of a freshly loaded CPU binary. Until then, nothing can have been used."""
-    global _binary
+    global _binary, _limit_of_binary
     limit = _limit()
     binary.set_scratch_limit(-1 if limit is None else min(limit, _LARGEST_LIMIT))
-    _binary = binary
+    _binary, _limit_of_binary = binary, limit
 
 
 def _limit() -> int | None:
@@ -32,7 +33,7 @@ def stats() -> dict[str, int | None]:
     ``limit`` is the most that one call may hold, or None.
     """
     usage = _binary.scratch_usage() if _binary else {"in_use": 0, "peak": 0, "cached": 0}
-    return {**usage, "limit": _limit()}
+    return {**usage, "limit": _limit_of_binary if _binary else _limit()}
 
 
 def set_limit(n: int | str | None) -> None:

@@ -1,6 +1,6 @@
 """Turns synchronised statistics on and off throughout a model."""
 
-import copy
+import warnings
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -22,21 +22,13 @@ class AnyRankBatchNorm(RealBatchNorm):
             raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
 
 
-def _twin(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
-    """A module of another class with the same tensors, settings and hooks."""
-    twin = cls.__new__(cls)
-    for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    return twin
-
-
 def convert_sync_batchnorm(
     model: nn.Module, process_group: dist.ProcessGroup | None = None
 ) -> nn.Module:
     """Synchronise every batch norm in ``model``: ours, drop-ins and torch's real ones.
 
     Parameters, buffers and the training mode stay the same objects and values. Returns the model,
-    or its replacement if it is itself a batch norm.
+    or its replacement if it is itself a real batch norm.
     """
     handle = GroupHandle(process_group)
 
@@ -44,9 +36,9 @@ def convert_sync_batchnorm(
         if isinstance(module, Norm):
             if type(module) in PLAIN_LAYERS:  # a subclass keeps its class, and so its behaviour
                 ranks = module._ranks
-                module = _twin(module, SyncComplexBatchNorm)
+                module.__class__ = SyncComplexBatchNorm  # in place, so that hooks stay bound to it
                 module._ranks = ranks
-            module._sync = handle  # type: ignore[assignment]
+            module._sync = handle
             return module
         if isinstance(module, RealBatchNorm):
             converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
@@ -61,17 +53,19 @@ def convert_sync_batchnorm(
 
 def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
     """Undo :func:`convert_sync_batchnorm`, also for layers that were built synchronised."""
-
-    def plain(module: nn.Module) -> nn.Module | None:
+    for module in model.modules():
         if type(module) is SyncComplexBatchNorm:
             by_ranks = {layer._ranks: layer for layer in PLAIN_LAYERS}
-            module = _twin(module, by_ranks.get(module._ranks, ComplexBatchNorm))
+            module.__class__ = by_ranks.get(module._ranks, ComplexBatchNorm)  # type: ignore[assignment]
+        elif type(module) is nn.SyncBatchNorm:
+            module.__class__ = vars(module).pop(_PLAIN_CLASS, AnyRankBatchNorm)
+            del module.process_group
         elif isinstance(module, nn.SyncBatchNorm):
-            module = _twin(module, getattr(module, _PLAIN_CLASS, AnyRankBatchNorm))
-        elif not isinstance(module, Norm):
-            return None
-        for name in ("_sync", "process_group", _PLAIN_CLASS):
-            vars(module).pop(name, None)
-        return module
-
-    return replace_modules(model, plain)
+            warnings.warn(
+                f"complexnorm left a {type(module).__name__} synchronised: it is a subclass of "
+                "SyncBatchNorm, whose own behaviour a plain layer would lose.",
+                stacklevel=2,
+            )
+        if isinstance(module, Norm):
+            vars(module).pop("_sync", None)
+    return model

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package relies on. A test pins each."""
+"""The private names of torch that the layers rely on. A test pins each."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,16 +6,20 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _F = TypeVar("_F", bound=Callable[..., object])
+Watch = Callable[[], bool]
 
 RealBatchNorm = torch.nn.modules.batchnorm._BatchNorm
+FakeTensor = torch._subclasses.fake_tensor.FakeTensor
 
-
-def under_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+# Asked at every call, and so not wrapped.
+under_func_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# Whether a tensor comes from torch.autograd.grad(..., is_grads_batched=True).
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
 def under_forward_ad() -> bool:
@@ -27,15 +31,6 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_batched_gradient(tensor: Tensor) -> bool:
-    """Whether `tensor` comes from torch.autograd.grad(..., is_grads_batched=True)."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
-
-
-def is_jit_tracing() -> bool:
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
-
-
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -44,6 +39,26 @@ def is_restricted_view(view: Tensor) -> bool:
     """Whether autograd forbids writing to `view`: it came from chunk, say, or from no_grad mode."""
     autograd = torch._C._autograd
     return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)
+
+
+def watch_for_writes(tensor: Tensor) -> Watch:
+    """A test of whether `tensor` has been written to since. It does not keep the memory alive."""
+    alias, version = tensor.detach(), tensor._version
+    alias.data = tensor.new_empty(0)  # it goes on sharing the version counter
+    return lambda: alias._version != version
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(name.endswith("_hooks") and hooks for name, hooks in vars(module).items())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
 
 
 def below_autograd() -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ from ._torch_private import below_autograd, under_forward_ad, under_func_transfo
 _library = torch.library.Library("complexnorm", "IMPL")
 
 
-def run(call: Call) -> tuple[Parts, Tensor]:
+def run(call: Call) -> Parts:
     running, mode = call.running, call.mode
     constants = (None, None) if running is None or mode.batch_statistics else running[:2]
     outputs, statistics = torch.ops.complexnorm.batch_norm(
@@ -30,7 +30,7 @@ def run(call: Call) -> tuple[Parts, Tensor]:
     )
     if mode.batch_statistics and running is not None:
         _reference.update_running(running, _reference.unpack(statistics))
-    return tuple(outputs), statistics
+    return tuple(outputs)
 
 
 def register() -> None:
@@ -38,6 +38,7 @@ def register() -> None:
     torch.library.register_fake("complexnorm::batch_norm", _fake_forward, lib=_library)
     torch.library.register_fake("complexnorm::batch_norm_backward", _fake_backward, lib=_library)
     _library.impl("batch_norm", _autograd_kernel, "Autograd")
+    _library.impl("batch_norm_backward", _backward_autograd_kernel, "Autograd")
     for name in ("_moments", "_forward", "_backward", "_invertible"):
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
@@ -85,6 +86,21 @@ def _autograd_kernel(input: Sequence[Tensor], *rest: Any) -> tuple[list[Tensor],
     first, second = (*input, None)[:2]
     *outputs, statistics = _BatchNorm.apply(first, second, *rest[:3], rest[3:])
     return outputs, statistics
+
+
+def _backward_autograd_kernel(
+    grad_output: Sequence[Tensor], input: Sequence[Tensor], *rest: Any
+) -> Any:
+    # Left to torch, a derivative of this op would be dropped with no more than a warning.
+    tensors = (x for x in (*grad_output, *input, *rest) if isinstance(x, Tensor))
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if needs_gradient or under_forward_ad() or under_func_transform():
+        raise RuntimeError(
+            "torch.ops.complexnorm.batch_norm_backward is not differentiable. Call it under "
+            "torch.no_grad(), or differentiate batch_norm twice."
+        )
+    with below_autograd():
+        return torch.ops.complexnorm.batch_norm_backward(grad_output, input, *rest)
 
 
 class _BatchNorm(torch.autograd.Function):

@@ -184,3 +184,12 @@ def test_overflowing_channel_keeps_its_statistics(name):
     call(layer.train(), name, broken)
     unchanged = (call(layer.eval(), name, z) == before).movedim(1, 0).flatten(1).all(1)
     assert unchanged.tolist() == [False, True, False]
+
+
+@every_layout
+def test_use_global_stats_freezes_a_drop_in(name):
+    layer = trained(name)
+    truth = copy.deepcopy(layer).eval()
+    layer.train().use_global_stats = True
+    assert_matches(call(layer, name, z := sample()), call(truth, name, z))
+    torch.testing.assert_close(layer.state_dict(), truth.state_dict(), rtol=0, atol=0)

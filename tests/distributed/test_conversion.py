@@ -45,9 +45,12 @@ def test_round_trip_keeps_tensors_modes_settings_and_sharing():
 def test_converted_layer_keeps_its_rank_check_and_hooks():
     plain, calls = cn.ComplexBatchNorm1d(3), []
     plain.register_forward_hook(lambda *_: calls.append(1))
+    plain.register_load_state_dict_pre_hook(lambda *_: calls.append(2))
     synced, x = cn.convert_sync_batchnorm(plain), oracle.sample((4, 3))
     oracle.assert_close(synced(x), oracle.layer_output(plain, x))
-    assert calls == [1]
+    del plain
+    synced.load_state_dict(synced.state_dict())
+    assert calls == [1, 2]
     with pytest.raises(ValueError, match="2D or 3D"):
         synced(x[..., None, None])
 
@@ -67,6 +70,15 @@ def test_layers_that_were_built_synchronised_revert_too():
     assert not isinstance(real, nn.SyncBatchNorm)
     x = torch.randn(4, 3, 2, 2)
     torch.testing.assert_close(pickle.loads(pickle.dumps(real))(x), nn.BatchNorm2d(3)(x))
+
+
+def test_subclass_of_torchs_layer_is_not_reverted_to_one_that_computes_less():
+    class Rectified(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.warns(UserWarning, match="Rectified"):
+        assert type(cn.revert_sync_batchnorm(Rectified(3))) is Rectified
 
 
 def test_torchs_converter_leaves_our_layer_alone():

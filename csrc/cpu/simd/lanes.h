@@ -50,6 +50,11 @@ CN_INLINE Lanes<Isa, T> if_positive(Lanes<Isa, T> test, Lanes<Isa, T> a, Lanes<I
   return {test.v > 0 ? a.v : b.v};
 }
 
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> masking_product(Lanes<Isa, T> a, Lanes<Isa, T> factor) {
+  return {factor.v != 0 ? a.v * factor.v : decltype(a.v){}};
+}
+
 // As many float64 lanes as a vector has float32 lanes.
 template <class Isa>
 struct WideLanes {

@@ -15,7 +15,7 @@ from .jobs import job_count
 _OLDEST_TORCH = (2, 11)  # the stable ABI that manifest.json targets
 
 # One per generation, since machine code also runs on the later GPUs of its generation.
-_COMMON_ARCHITECTURES = ("7.0", "7.5", "8.0", "9.0", "10.0", "12.0")
+_COMMON_ARCHITECTURES = ("7.0", "7.5", "8.0", "9.0", "10.0", "11.0", "12.0")
 
 WITHOUT_KERNELS = "set COMPLEXNORM_BACKEND=reference to do without the kernels"
 

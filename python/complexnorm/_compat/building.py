@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .._base import real_dtype, statistics_dtype
 from .._checks import check_eps, check_integer, check_momentum
 from .._collectives import GroupHandle
+from .._torch_private import is_persistent
 from .layer import DropIn
 from .libraries import LIBRARIES, Form
 from .signatures import Settings
 from .split import Part, SplitDropIn
-from .storage import PARAMETERS, Field, Role
+from .storage import COUNTER, PARAMETERS, Field, Role
 
 
 def names() -> list[str]:
@@ -37,7 +38,7 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
         raise TypeError(message) from None
     layer = _without_state(name, library.form, library.arguments.split(), library.parts, settings)
     for holder in layer._holders():
-        for role, field in library.layout.fields.items():
+        for role, field in library.state.fields.items():
             for key in field.names:
                 tensor = _new_tensor(role, field, settings)
                 if role in PARAMETERS:
@@ -110,9 +111,8 @@ def around(
         for key, parameter in source.named_parameters(recurse=False, remove_duplicate=False):
             holder.register_parameter(key, parameter)
         for key, buffer in source.named_buffers(recurse=False, remove_duplicate=False):
-            persistent = key not in source._non_persistent_buffers_set
-            holder.register_buffer(key, _as_statistic(buffer), persistent)
-        for role, field in LIBRARIES[name].layout.fields.items():
+            holder.register_buffer(key, _as_statistic(key, buffer), is_persistent(source, key))
+        for role, field in LIBRARIES[name].state.fields.items():
             register = holder.register_parameter if role in PARAMETERS else holder.register_buffer
             for key in field.names:
                 if not hasattr(holder, key):
@@ -122,7 +122,9 @@ def around(
     return layer
 
 
-def _as_statistic(buffer: Tensor) -> Tensor:
-    """Free of any graph that the original left on it, and in at least float32."""
+def _as_statistic(name: str, buffer: Tensor) -> Tensor:
+    """Free of any graph that the original left on it, and in at least float32 or in int64."""
+    if name == COUNTER:
+        return buffer.long()
     buffer = buffer.detach() if buffer.requires_grad else buffer
     return buffer.to(statistics_dtype(buffer.dtype)) if buffer.is_floating_point() else buffer

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from .libraries import LIBRARIES, Library
-from .storage import COUNTER, Field, Layout
+from .storage import COUNTER, Field, StateFormat
 
-_NATIVE = Layout(
+_NATIVE = StateFormat(
     {
         "weight": Field("weight", lambda c: (c, 2, 2)),
         "bias": Field("bias", lambda c: (c, 2)),
@@ -45,4 +45,4 @@ def foreign_checkpoint_error(
 def _wrote(library: Library, state: Mapping[str, Tensor]) -> bool:
     if library.parts:
         return {key.partition(".")[0] for key in state} == set(library.parts)
-    return library.layout.channels(state) is not None
+    return library.state.channels(state) is not None

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     """What one call does."""
 
     updates: bool  # the running statistics
-    frozen: bool  # it normalises by them
+    reads: bool  # them, to normalise by
     eps: float
     momentum: float | None
 
@@ -54,7 +54,7 @@ class DropIn(Norm):
     def _stored(self) -> dict[Role, list[Tensor]]:
         """The tensors of each role that the layer has."""
         stored: dict[Role, list[Tensor]] = {}
-        fields = LIBRARIES[self._library].layout.fields
+        fields = LIBRARIES[self._library].state.fields
         for holder in self._holders():
             # getattr is ten times slower, and only needed once a tensor is parametrised, say.
             registered = {**holder._parameters, **holder._buffers}
@@ -68,7 +68,7 @@ class DropIn(Norm):
     @torch.no_grad()
     def _assign(self, role: Role, value: Tensor | float) -> None:
         """Set a role, if present, from a value in our shape."""
-        field, stored = LIBRARIES[self._library].layout.fields[role], self._stored().get(role)
+        field, stored = LIBRARIES[self._library].state.fields[role], self._stored().get(role)
         if stored:
             ours = field.read(stored)
             value = torch.as_tensor(value)
@@ -121,7 +121,7 @@ class DropIn(Norm):
 
     def _plan(self, has_statistics: bool) -> Plan:
         tracks = has_statistics and self.track_running_stats
-        training = self.training
+        training = not self._is_frozen(tracks) and self.training
         return Plan(training and tracks, tracks and not training, self.eps, self.momentum)
 
     def _normalize(self, input: Input) -> Any:
@@ -132,24 +132,24 @@ class DropIn(Norm):
                 f"{batch.channels} in shape {tuple(batch.parts[0].shape)}"
             )
         library, stored = LIBRARIES[self._library], self._stored()
-        fields, conventions = library.layout.fields, library.conventions
+        fields, conventions = library.state.fields, library.conventions
         if not (self.center and self.scale):
             conventions = conventions._replace(centre=self.center, scale=self.scale)
-        updates, frozen, eps, momentum = self._plan("counter" in stored)
+        updates, reads, eps, momentum = self._plan("counter" in stored)
 
         values = {
             role: fields[role].read(tensors)
             for role, tensors in stored.items()
-            if updates or frozen or role in PARAMETERS
+            if updates or reads or role in PARAMETERS
         }
         output = normalize(
             batch,
             Parameters(values.get("weight"), values.get("bias")),
-            self._running(values, momentum, library.counts) if updates or frozen else None,
-            not frozen,
+            self._running(values, momentum, library.counts) if updates or reads else None,
+            not reads,
             eps,
             whiten=not library.parts,
-            group=self._peers(),
+            group=None if reads else self._peers(),
             conventions=conventions,
         )
         if updates:

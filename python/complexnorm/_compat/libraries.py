@@ -13,7 +13,7 @@ from .storage import (
     PER_PART,
     SEPARATE,
     THREE_COLUMNS,
-    Layout,
+    StateFormat,
 )
 
 # Two arguments (re, im); real (N, 2C, ...); real (N, C, ..., 2); a complex tensor; and an object
@@ -23,7 +23,7 @@ Form = Literal["pair", "halves", "last", "complex", "object"]
 
 
 class Library(NamedTuple):
-    layout: Layout
+    state: StateFormat
     conventions: Conventions
     form: Form
     arguments: str  # the names of those of forward

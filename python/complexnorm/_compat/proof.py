@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     batches_seen: int
 
 
-class Parts(NamedTuple):
+class CplxStandIn(NamedTuple):
     """Passes for cplxmodule's Cplx."""
 
     real: Tensor
@@ -222,7 +222,7 @@ def _observe(layer: nn.Module, like: DropIn, batches: list[Tensor]) -> Observati
 def _by_role(like: DropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Joins the entries of a matrix, as one entry alone may be too near zero to measure against."""
     tensors = dict(named)
-    for role, field in LIBRARIES[like._library].layout.fields.items():
+    for role, field in LIBRARIES[like._library].state.fields.items():
         keys = sorted(key for key in tensors if key.rpartition(".")[2] in field.names)
         if keys:
             yield role, torch.cat([tensors[key].flatten() for key in keys])
@@ -244,6 +244,6 @@ def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:
         if not (isinstance(output, Tensor) and output.is_complex()):
             raise TypeError("it does not return a complex tensor")
     else:
-        result = layer(Parts(re, im))
+        result = layer(CplxStandIn(re, im))
         output = torch.complex(result.real, result.imag)
     return output.movedim(like.dim, 1)

@@ -8,13 +8,13 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import RealBatchNorm
+from .._torch_private import RealBatchNorm, has_hooks, is_compiled
 from .building import around
 from .layer import DropIn
 from .libraries import LIBRARIES, Form
 from .signatures import Settings
 from .split import settings_of
-from .storage import PARAMETERS, Layout
+from .storage import PARAMETERS, StateFormat
 
 _REAL, _IMAGINARY = re.compile("real|re|r"), ("imaginary", "imag", "im", "i")
 _REAL_NORMS = (RealBatchNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -41,7 +41,7 @@ def resembled_libraries(module: nn.Module) -> list[str]:
         names = [
             name
             for name, library in LIBRARIES.items()
-            if not library.parts and _resembles(module, declared, library.layout)
+            if not library.parts and _resembles(module, declared, library.state)
         ]
     package = type(module).__module__.partition(".")[0].lower()
     return sorted(names, key=lambda name: not name.startswith(package))
@@ -67,9 +67,9 @@ def _declared_names(module: nn.Module) -> set[str]:
     return names
 
 
-def _resembles(module: nn.Module, declared: set[str], layout: Layout) -> bool:
-    """Whether it has the layout's matrices. Layer and group norms have no running ones."""
-    weight, cov = layout.fields["weight"], layout.fields["cov"]
+def _resembles(module: nn.Module, declared: set[str], state_format: StateFormat) -> bool:
+    """Whether it has the format's matrices. Layer and group norms have no running ones."""
+    weight, cov = state_format.fields["weight"], state_format.fields["cov"]
     untracked = "track_running_stats" in declared and not vars(module).get("track_running_stats")
     if not declared.issuperset(cov.names) and not (untracked and declared.issuperset(weight.names)):
         return False
@@ -92,7 +92,7 @@ def _own_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def candidates(module: nn.Module, libraries: Sequence[str]) -> Iterator[DropIn]:
-    """Drop-ins around the module's tensors: one for each layout that fits, in each input form.
+    """Drop-ins around the module's tensors: one for each format that fits, in each input form.
 
     Pasted copies often take their input in another form than the layer they were copied from.
     """
@@ -101,7 +101,7 @@ def candidates(module: nn.Module, libraries: Sequence[str]) -> Iterator[DropIn]:
     _check_nothing_is_lost(module, holders)
     if parts:
         _check_parts(module, holders)
-    fitting = [name for name in libraries if _fits(holders, LIBRARIES[name].layout)]
+    fitting = [name for name in libraries if _fits(holders, LIBRARIES[name].state)]
     if not fitting:
         shapes = {name: tuple(t.shape) for name, t in module.state_dict().items()}
         raise Refusal(f"its state is not that of {' or '.join(libraries)}: it has {shapes}")
@@ -110,10 +110,10 @@ def candidates(module: nn.Module, libraries: Sequence[str]) -> Iterator[DropIn]:
     for form in get_args(Form):
         if len(arguments) != (2 if form == "pair" else 1):
             continue
-        layouts: list[Layout] = []
+        formats: list[StateFormat] = []
         for name in sorted(fitting, key=lambda name: LIBRARIES[name].form != form):
-            if LIBRARIES[name].layout not in layouts:
-                layouts.append(LIBRARIES[name].layout)
+            if LIBRARIES[name].state not in formats:
+                formats.append(LIBRARIES[name].state)
                 try:
                     layer = around(
                         module, name, form, arguments, parts, _settings(holders[0], name)
@@ -127,12 +127,11 @@ def _check_nothing_is_lost(module: nn.Module, holders: Sequence[nn.Module]) -> N
     if isinstance(module, torch.jit.ScriptModule):
         raise Refusal("it is TorchScript")
     for member in (module, *holders):
-        attributes = vars(member)
         if "parametrizations" in member._modules:
             raise Refusal("its parametrisations would be lost")
-        if any(name.endswith("_hooks") and hooks for name, hooks in attributes.items()):
+        if has_hooks(member):
             raise Refusal("its hooks would be lost")
-        if "forward" in attributes or attributes.get("_compiled_call_impl"):
+        if "forward" in vars(member) or is_compiled(member):
             raise Refusal("its forward was replaced or compiled, which would be lost")
         base = RealBatchNorm if isinstance(member, RealBatchNorm) else nn.Module
         for method in _STATE_DICT_METHODS:
@@ -159,17 +158,20 @@ def _check_parts(module: nn.Module, parts: Sequence[nn.Module]) -> None:
         raise Refusal("its two batch norms differ in their class, settings or mode")
 
 
-def _fits(holders: Sequence[nn.Module], layout: Layout) -> bool:
-    """Whether the shapes are the layout's, and each field is whole and of the right kind."""
+def _fits(holders: Sequence[nn.Module], state_format: StateFormat) -> bool:
+    """Whether the shapes are the format's, and each field is whole and of the right kind."""
     holder = holders[0]  # the parts of a split layer are alike
     state = _own_state(holder)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise Refusal("its parameters are not initialised yet")
-    for role, field in layout.fields.items():
+    for role, field in state_format.fields.items():
         home = holder._parameters if role in PARAMETERS else holder._buffers
         if state.keys() & field.names and any(home.get(name) is None for name in field.names):
             return False
-    return not any(tensor.ndim for tensor in state.values()) or layout.channels(state) is not None
+    return (
+        not any(tensor.ndim for tensor in state.values())
+        or state_format.channels(state) is not None
+    )
 
 
 def _arguments(module: nn.Module) -> list[str]:
@@ -188,7 +190,7 @@ def _settings(holder: nn.Module, name: str) -> Settings:
         if setting not in attributes:
             raise Refusal(f"it has no attribute {setting}")
     return Settings(
-        library.layout.channels(state) or declared,
+        library.state.channels(state) or declared,
         attributes["eps"],
         attributes["momentum"],
         any(isinstance(tensor, nn.Parameter) for tensor in state.values()),

@@ -90,9 +90,10 @@ class SplitDropIn(DropIn):
                 f"track_running_stats, got {settings_of(re)} and {settings_of(im)}"
             )
         training, eps, momentum, tracks = settings_of(re)
+        training = not self._is_frozen(has_statistics) and training
         # Unlike the others, torch's layer uses statistics that it has stopped tracking.
-        updates, frozen = has_statistics and training and tracks, has_statistics and not training
-        return Plan(updates, frozen, eps, momentum)
+        updates, reads = has_statistics and training and tracks, has_statistics and not training
+        return Plan(updates, reads, eps, momentum)
 
     def _peers(self) -> dist.ProcessGroup | None:
         if not self._holders()[0].training:

@@ -98,7 +98,7 @@ class Copies(Field):
             copy.copy_(value)
 
 
-class Layout(NamedTuple):
+class StateFormat(NamedTuple):
     """A library's fields, in the order of its state dict."""
 
     fields: Mapping[Role, Field]
@@ -107,7 +107,7 @@ class Layout(NamedTuple):
         return {name: field for field in self.fields.values() for name in field.names}
 
     def channels(self, state: Mapping[str, Tensor]) -> int | None:
-        """The number of channels at which every tensor of `state` is one of this layout's."""
+        """The number of channels at which every tensor of `state` is one of this format's."""
         fields = self.by_name()
         if not state.keys() <= fields.keys():
             return None
@@ -136,7 +136,7 @@ def _halves(name: str) -> Field:
 
 _COUNTER = Field(COUNTER, lambda c: ())
 
-SEPARATE = Layout(
+SEPARATE = StateFormat(
     {
         "weight": Entries("Wrr Wri Wii", (0, 1, 1, 2)),
         "bias": Entries("Br Bi"),
@@ -145,7 +145,7 @@ SEPARATE = Layout(
         "counter": _COUNTER,
     }
 )
-THREE_COLUMNS = Layout(
+THREE_COLUMNS = StateFormat(
     {
         "weight": Columns("weight"),
         "bias": Field("bias", lambda c: (c, 2)),
@@ -154,7 +154,7 @@ THREE_COLUMNS = Layout(
         "counter": _COUNTER,
     }
 )
-CHANNELS_FIRST = Layout(
+CHANNELS_FIRST = StateFormat(
     {
         "weight": _matrices("weight"),
         "bias": ComplexVector("bias"),
@@ -163,7 +163,7 @@ CHANNELS_FIRST = Layout(
         "counter": _COUNTER,
     }
 )
-CHANNELS_LAST = Layout(
+CHANNELS_LAST = StateFormat(
     {
         "weight": _matrices_last("weight"),
         "bias": _vectors_last("bias"),
@@ -172,7 +172,7 @@ CHANNELS_LAST = Layout(
         "counter": _COUNTER,
     }
 )
-GAMMA_BETA = Layout(
+GAMMA_BETA = StateFormat(
     {
         "weight": Entries("gamma_rr gamma_ii gamma_ri", (0, 2, 2, 1)),
         "bias": _halves("beta"),
@@ -182,7 +182,7 @@ GAMMA_BETA = Layout(
     }
 )
 # Two children hold these names, so every field has twice the tensors.
-PER_PART = Layout(
+PER_PART = StateFormat(
     {
         "weight": Entries("weight"),
         "bias": Entries("bias"),

@@ -123,6 +123,7 @@ void launch(const ForwardJob& job, const Device& device) {
   const Use running = job.mode.batch_statistics ? Use::kUpdate : Use::kInput;
   footprint.add(job.running.mean, 1, running);
   footprint.add(job.running.covariance, 2, running);
+  if (job.running.counter) footprint.add(job.running.counter, sizeof(int64_t), running);
   footprint.add(job.running.momentum_tensor, 0, Use::kInput);
   footprint.add_records(job.gathered, Use::kInput, job.ranks);
   footprint.add_records(job.statistics, Use::kOutput);
