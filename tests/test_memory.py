@@ -12,6 +12,7 @@ from torch import nn
 
 import complexnorm as cn
 from support import oracle
+from support.processes import run_python
 
 
 @pytest.fixture
@@ -124,3 +125,21 @@ def test_frozen_layer_saves_neither_input_nor_live_buffers(learns_bias, device):
 def test_converted_model_dies_with_its_last_reference(convert):
     model = weakref.ref(convert(nn.Sequential(nn.Sequential(cn.ComplexBatchNorm(3)))))
     assert model() is None
+
+
+def test_running_out_of_memory_is_reported_in_torchs_words():
+    result = run_python("""
+        import os, pathlib, resource, torch, complexnorm as cn
+        norm, row = cn.ComplexBatchNorm(2), torch.randn(1, 2, 64, dtype=torch.complex64)
+        norm(row)
+        pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+        limit = pages * os.sysconf("SC_PAGE_SIZE") + 2**27
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        try:
+            torch.ops.complexnorm.batch_norm(
+                [row.expand(2**19, -1, -1)], *[None] * 6, 1e-5, True, 0, 0, 1  # 512 MiB of output
+            )
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "DefaultCPUAllocator: can't allocate memory" in result.stdout

@@ -151,10 +151,3 @@ def test_differentiating_the_backward_op_raises_rather_than_dropping_a_term(devi
     arguments["weight"].requires_grad_()
     with pytest.raises(RuntimeError, match="not differentiable"):
         raw.batch_norm_backward(*arguments.values())
-
-
-def test_running_out_of_memory_is_reported_in_torchs_words():
-    arguments = good_arguments(raw.batch_norm.default, "cpu")
-    arguments["input"] = [arguments["input"][0][:1].expand(2**50, -1, -1)]
-    with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
-        raw.batch_norm(*arguments.values())
