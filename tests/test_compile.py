@@ -111,3 +111,10 @@ def test_reference_compiles_too(device, reference):
     step = torch.compile(lambda x: norm(2 * x), fullgraph=True, backend="aot_eager")
     ran = check_compiled_step(step, norm, oracle.sample((4, 3, 5), device), "halves")
     assert "complexnorm::batch_norm" not in ran
+
+
+def test_parametrised_weight_compiles(device):
+    norm, x = cn.ComplexBatchNorm(3, device=device), oracle.sample((4, 3, 5), device)
+    torch.nn.utils.parametrize.register_parametrization(norm, "weight", torch.nn.Tanh())
+    compiled = torch.compile(norm, fullgraph=True, backend="aot_eager")
+    oracle.assert_close(compiled(x), oracle.layer_output(norm, x))

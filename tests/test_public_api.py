@@ -23,7 +23,10 @@ SIGNATURES = {
     "ComplexBatchNorm1d": LAYER,
     "ComplexBatchNorm2d": LAYER,
     "ComplexBatchNorm3d": LAYER,
-    "SyncComplexBatchNorm": "*args, process_group=None, **kwargs",
+    "SyncComplexBatchNorm": (
+        "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
+        "device=None, dtype=None, *, process_group=None, **options"
+    ),
     "build_info": "",
     "compat.drop_in": "name, *args, **kwargs",
     "compat.names": "",

@@ -1,6 +1,7 @@
 """The eager route: an autograd Function over the ops that write into their arguments."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -195,4 +196,4 @@ class _BatchNorm(torch.autograd.Function):
         return first, second, *grad_parameters, None
 
 
-_apply = bare_apply(_BatchNorm)
+_apply: Callable[..., Parts] = bare_apply(_BatchNorm)

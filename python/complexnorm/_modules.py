@@ -1,7 +1,6 @@
 """The native layers."""
 
 import math
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,9 +16,6 @@ from ._inplace import PLAIN_RELU
 from ._routing import normalize
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
-
-_PARAMETERS, _BUFFERS = ("weight", "bias"), ("running_mean", "running_cov", "num_batches_tracked")
-_GET_PARAMETERS, _GET_BUFFERS = itemgetter(*_PARAMETERS), itemgetter(*_BUFFERS)
 
 
 def _check_activation(activation: Activation | None, channels: int, inplace: bool) -> None:
@@ -180,10 +176,23 @@ class ComplexBatchNorm(Norm):
         )
 
     def _state(self) -> tuple[Tensor | None, ...]:
+        parameters, buffers = self._parameters, self._buffers
         try:
-            return _GET_PARAMETERS(self._parameters) + _GET_BUFFERS(self._buffers)  # type: ignore[no-any-return]
+            return (
+                parameters["weight"],
+                parameters["bias"],
+                buffers["running_mean"],
+                buffers["running_cov"],
+                buffers["num_batches_tracked"],
+            )
         except KeyError:  # one is parametrised, say, which leaves the ten times slower getattr
-            return tuple(getattr(self, name) for name in _PARAMETERS + _BUFFERS)
+            return (
+                self.weight,
+                self.bias,
+                self.running_mean,
+                self.running_cov,
+                self.num_batches_tracked,
+            )
 
     def _slopes(self) -> tuple[Tensor | None, float | None]:
         """The activation's learned slope, or its fixed one."""

@@ -78,4 +78,5 @@ def constant_when_compiled(function: _F) -> _F:
 
 def process_groups() -> list[dist.ProcessGroup]:
     """The groups that this process belongs to."""
-    return list(dist.distributed_c10d._world.pg_group_ranks)
+    groups = dist.distributed_c10d._world.pg_group_ranks  # with a number for a group of others
+    return [group for group in groups if isinstance(group, dist.ProcessGroup)]
