@@ -8,11 +8,12 @@ namespace complexnorm::cuda {
 // Backwards, to start with what the reduction read last and the L2 cache is most likely to hold.
 CN_DEVICE unsigned reversed_block(const Wave& wave) { return wave.blocks - 1 - blockIdx.x; }
 
-// The map of the thread's channel. A block's only channel can live in the warps' uniform registers.
+// The map of the thread's channel. A block's only channel can live in the warps' uniform registers,
+// but in float64 it would spill from them.
 template <class Order, class Map>
 CN_DEVICE decltype(auto) fetch(const Order& order, const Wave& wave, const Map* maps) {
   const auto read = [&](int64_t c) { return maps[c - wave.first]; };
-  if constexpr (Order::kOneChannel) {
+  if constexpr (Order::kOneChannel && std::is_same_v<typename Order::Format::Real, float>) {
     return read(order.channel());
   } else {
     return share_per_channel(order, read);

@@ -31,8 +31,12 @@ def kernels(architecture):
 
 @pytest.fixture(scope="module")
 def passes(kernels):
-    """Each pass over memory, with its hot loop: the longest."""
-    found = [(k, max(k.loops(), key=len)) for k in kernels if k.name.split("<")[0] in PASSES]
+    """Each pass over memory, with its hot loop: the one that loads the most."""
+    found = [
+        (kernel, max(kernel.loops(), key=lambda loop: count(loop, "LDG")))
+        for kernel in kernels
+        if kernel.name.split("<")[0] in PASSES
+    ]
     assert len(found) == len(PASSES) * 2 * 8  # in both orders and every format
     return found
 
