@@ -1,5 +1,8 @@
 // The work done on each sample. T is float, double, or SIMD lanes that overload the primitives.
 // Every fused operation is spelled out, so backward recomputes the forward's sign bit for bit.
+//
+// Here and in the loops, no local struct of lanes is const. GCC would keep it in memory and copy it
+// in 16-byte pieces, whose reloading stalls: that made an AVX2 pass four times slower.
 #pragma once
 
 #include <cmath>
@@ -67,7 +70,7 @@ struct ForwardMap {
 
 template <bool kActivated, class T>
 CN_INLINE Vec2<T> forward_sample(const ForwardMap<T>& map, const Vec2<T>& x) {
-  const Vec2<T> y = evaluate(map.affine, centre(map.frame, x));
+  Vec2<T> y = evaluate(map.affine, centre(map.frame, x));
   return kActivated ? leak(y, map.slope) : y;
 }
 
@@ -109,11 +112,11 @@ CN_INLINE Recovered<T> recover(const Recovery<T>& recovery, const Vec2<T>& g,
                                const Vec2<T>& saved) {
   const ForwardMap<T>& forward = recovery.forward;
   if constexpr (kSaved == Saved::kOutput) {
-    const Vec2<T> before = leak(saved, recovery.inverse_slope);
+    Vec2<T> before = leak(saved, recovery.inverse_slope);
     return {leak_gradient(saved, g, forward.slope), centre(forward.frame, before), before};
   } else if constexpr (kSaved == Saved::kInput) {
-    const Vec2<T> centred = centre(forward.frame, saved);
-    const Vec2<T> before = evaluate(forward.affine, centred);
+    Vec2<T> centred = centre(forward.frame, saved);
+    Vec2<T> before = evaluate(forward.affine, centred);
     return {leak_gradient(before, g, forward.slope), centred, before};
   } else {
     return {g, centre(forward.frame, saved), Vec2<T>{}};
@@ -139,7 +142,7 @@ CN_INLINE GradientSums<T> merge(const GradientSums<T>& a, const GradientSums<T>&
 template <Saved kSaved, class T>
 CN_INLINE void accumulate(GradientSums<T>& sums, const Recovery<T>& recovery, const Vec2<T>& g,
                           const Vec2<T>& saved) {
-  const Recovered<T> sample = recover<kSaved>(recovery, g, saved);
+  Recovered<T> sample = recover<kSaved>(recovery, g, saved);
   sums.gradient = sums.gradient + sample.gradient;
   if constexpr (kSaved != Saved::kNothing) {
     Mat2<T>& p = sums.product;
@@ -166,8 +169,8 @@ struct BackwardMap {
 template <Saved kSaved, class T>
 CN_INLINE Vec2<T> backward_sample(const BackwardMap<T>& map, const Vec2<T>& g,
                                   const Vec2<T>& saved) {
-  const Recovered<T> sample = recover<kSaved>(map.recovery, g, saved);
-  const Vec2<T> through_statistics =
+  Recovered<T> sample = recover<kSaved>(map.recovery, g, saved);
+  Vec2<T> through_statistics =
       kSaved == Saved::kNothing ? Vec2<T>{} : evaluate(map.from_sample, sample.centred);
   return multiply_add(map.from_gradient, sample.gradient, through_statistics);
 }

@@ -75,7 +75,7 @@ struct Columns {
         pivots[strip.pack] = widen(x.load(0, strip.column, count));
         table[strip.pack] = OffsetSums<Wide>{};
       }
-      const Vec2<Wide> pivot = pivots[strip.pack];
+      Vec2<Wide> pivot = pivots[strip.pack];
       OffsetSums<Wide> sums = table[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         accumulate(sums, widen(x.load(row, strip.column, count)) - pivot);
@@ -97,7 +97,7 @@ struct Columns {
     ForwardMap<V> maps[kMaxPacks];
     spread(block, channels, maps);
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
-      const ForwardMap<V> map = maps[strip.pack];
+      ForwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         y.store(row, strip.column, count,
                 forward_sample<kActivated>(map, x.load(row, strip.column, count)));
@@ -116,7 +116,7 @@ struct Columns {
     GradientSums<Wide> table[kMaxPacks];
     std::fill_n(table, ceil_div(block.width, kPack), GradientSums<Wide>{});
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
-      const Recovery<V> recovery = maps[strip.pack].recovery;
+      Recovery<V> recovery = maps[strip.pack].recovery;
       GradientSums<V> recent{};
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         accumulate<kSaved>(recent, recovery, g.load(row, strip.column, count),
@@ -139,7 +139,7 @@ struct Columns {
     BackwardMap<V> maps[kMaxPacks];
     spread(block, channels, maps);
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
-      const BackwardMap<V> map = maps[strip.pack];
+      BackwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         dx.store(row, strip.column, count,
                  backward_sample<kSaved>(map, g.load(row, strip.column, count),

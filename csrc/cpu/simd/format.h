@@ -167,8 +167,8 @@ class Rows {
 
   CN_INLINE Vec2<V> load_padded(int64_t row, int64_t column, int count,
                                 const Vec2<V>& padding) const {
-    const V present = V::all(count) - sample_indices(std::make_integer_sequence<int, kPack>{});
-    const Vec2<V> x = load(row, column, count);
+    V present = V::all(count) - sample_indices(std::make_integer_sequence<int, kPack>{});
+    Vec2<V> x = load(row, column, count);
     return {if_positive(present, x.re, padding.re), if_positive(present, x.im, padding.im)};
   }
 

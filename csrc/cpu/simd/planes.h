@@ -37,8 +37,8 @@ struct Planes {
   [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* total) {
     const Operand x = operand(input, block);
     const Vec2<Real> front = x.front();
-    const Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
-    const Vec2<Wide> pivot = widen(padding);
+    Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
+    Vec2<Wide> pivot = widen(padding);
     OffsetSums<Wide> sums{};
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       accumulate(sums, widen(x.load_padded(row, column, count, padding)) - pivot);
@@ -51,7 +51,7 @@ struct Planes {
   [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* channel,
                                        const View& input, const View& output) {
     const Operand x = operand(input, block), y = operand(output, block);
-    const ForwardMap<V> map = broadcast<V>(*channel);
+    ForwardMap<V> map = broadcast<V>(*channel);
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)));
     });
@@ -63,9 +63,9 @@ struct Planes {
                                              GradientSums<double>* total) {
     const Operand g = operand(grad_output, block),
                   s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
-    const Recovery<V> recovery = broadcast<V>(channel->recovery);
+    Recovery<V> recovery = broadcast<V>(channel->recovery);
     // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
-    const Vec2<V> padding = broadcast<V>(s.front());
+    Vec2<V> padding = broadcast<V>(s.front());
     GradientSums<Wide> sums{};
     GradientSums<V> recent{};
     int terms = 0;
@@ -90,7 +90,7 @@ struct Planes {
     const Operand g = operand(grad_output, block),
                   s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
     const Operand dx = operand(grad_input, block);
-    const BackwardMap<V> map = broadcast<V>(*channel);
+    BackwardMap<V> map = broadcast<V>(*channel);
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       dx.store(
           row, column, count,
