@@ -1,5 +1,7 @@
 """Every form, shape, dtype and arrangement in memory gives the same answer."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -161,16 +163,34 @@ def test_output_keeps_the_memory_format(form, device, backend):
         assert [y.stride() for y in parts_of(norm(x))] == [part.stride() for part in parts_of(x)]
 
 
+@contextlib.contextmanager
+def copies_made():
+    copies = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield copies
+    copies += [event for event in profile.events() if event.name == "aten::copy_"]
+
+
+def test_moments_of_a_batch_expanded_from_one_row_need_no_copy(device):
+    x = oracle.sample((1, 3, 100), device).expand(7, -1, -1)
+    moments = torch.empty(3, 6, dtype=torch.float64, device=device)
+    with copies_made() as copies:
+        torch.ops.complexnorm._moments([x], moments, 0, 1)
+    assert not copies
+    assert moments[:, 0].tolist() == [700] * 3
+    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0], torch.float64)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_contiguous_and_channels_last_are_not_copied(form, device):
     norm = cn.ComplexBatchNorm2d(3, layout=layout_of(form), device=device)
 
     def copies(x):
         x = as_leaf(x)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with copies_made() as made:
             y = parts_of(norm(x))
             torch.autograd.grad(y, parts_of(x), y)
-        return sum(event.name == "aten::copy_" for event in profile.events())
+        return len(made)
 
     for x in dense_inputs(form, device):
         assert copies(x) == 0

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace complexnorm::binding {
 namespace {
@@ -58,8 +59,9 @@ bool Traversal::follow(const Activation& model) {
   const std::vector<Axis>& axes = model.samples;
   order_.resize(axes.size());
   std::iota(order_.begin(), order_.end(), 0);
-  std::sort(order_.begin(), order_.end(),
-            [&](size_t a, size_t b) { return axes[a].stride < axes[b].stride; });
+  // An expanded axis goes outermost, where any stride will do.
+  const auto rank = [&](size_t i) { return std::pair(axes[i].stride == 0, axes[i].stride); };
+  std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) { return rank(a) < rank(b); });
   geometry_ = {1, model.channels.size, 1, model.dtype, is_interleaved(model), false};
   inner_axes_ = 0;
   for (size_t i = 0; i < order_.size(); ++i) {
