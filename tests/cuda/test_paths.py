@@ -90,7 +90,7 @@ def test_a_block_may_hold_nothing_but_a_spare_pack(device):
 @pytest.mark.parametrize(
     "shape",
     [
-        (5, 66_000),
+        (12, 66_000),  # with fewer rows, some channel is too ill-conditioned for the tolerance
         (66_000, 3),
         (66_000, 2, 17),
         pytest.param((2, 66_000, 16), marks=pytest.mark.slow),
