@@ -14,6 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "build/gpu/package"
+TEST_REPORT = PACKAGE.parent / "report.xml"
+REPORTING = f"--junitxml={TEST_REPORT}"
 NEEDS = (
     "torch",
     "numpy",
@@ -25,7 +27,7 @@ NEEDS = (
     "hypothesis",
     "safetensors",
 )
-PYTEST = [sys.executable, "-m", "pytest", "-q"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", REPORTING]
 
 # Small tensors, with partial packs, in every format and both orders, in and out of place.
 SANITIZED = "(every_tiling and odd) or synchronised or singular"
@@ -44,8 +46,7 @@ def find_sanitizer():
     from complexnorm._build import toolchain
 
     toolkit = toolchain.find_toolkit(toolchain.Torch.imported())
-    from_pip = (f"{folder}/nvidia/cu13/bin" for folder in sys.path)
-    folders = [str(toolkit / "bin"), *os.get_exec_path(), *from_pip]
+    folders = [str(toolkit / "bin"), *os.get_exec_path()]
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) or "compute-sanitizer"
 
 
@@ -69,10 +70,15 @@ def run(name, command, variables):
     print(f"\n== {name}", flush=True)
     start = time.monotonic()
     environment = {**os.environ, "PYTHONPATH": str(PACKAGE), "COMPLEXNORM_CUDA": "1", **variables}
+    TEST_REPORT.unlink(missing_ok=True)
     try:
         passed = subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
     except FileNotFoundError:
         print(f"{command[0]} was not found")
+        passed = False
+    # compute-sanitizer also exits with 0 when it has failed to start its program.
+    if passed and REPORTING in command and not TEST_REPORT.exists():
+        print("the tests did not run")
         passed = False
     return passed, f"{name:20}{'passed' if passed else 'FAILED':8}{time.monotonic() - start:4.0f} s"
 
