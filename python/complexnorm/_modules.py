@@ -246,6 +246,7 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
     communicates only while it trains, and without torch.distributed it is the plain layer.
     """
 
+    # Not *args: nn.utils.skip_init looks for `device` in the signature.
     def __init__(
         self,
         num_features: int,
