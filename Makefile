@@ -31,7 +31,7 @@ lint: $(VENV)/.extra-examples $(VENV)/.extra-lint
 	ruff format --check .
 	@echo clang-format --dry-run --Werror csrc tests
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	$(RUN) -m mypy python examples setup.py
+	$(RUN) -m mypy python examples setup.py build_backend.py
 	$(RUN) -m mypy benchmarks  # apart, as it knows the examples by other module names
 
 format: $(VENV)/.extra-lint

@@ -9,7 +9,7 @@
 namespace py = pybind11;
 using namespace complexnorm;
 
-PYBIND11_MODULE(_cpu, m) {
+PYBIND11_MODULE(_cpu, m, py::mod_gil_not_used()) {
   m.def("isa", [] { return cpu::current_isa().name; });
   m.def("limit_isa", [](const std::string& name) { cpu::set_isa(cpu::isa_at_most(name)); });
   m.attr("compiler") = __VERSION__;

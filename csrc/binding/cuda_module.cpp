@@ -9,11 +9,12 @@
 namespace py = pybind11;
 using namespace complexnorm;
 
-PYBIND11_MODULE(_cuda, m) {
+PYBIND11_MODULE(_cuda, m, py::mod_gil_not_used()) {
   py::list architectures;
   for (const int number : cuda::architectures())
     architectures.append("sm_" + std::to_string(number));
   m.attr("architectures") = architectures;
+  m.def("covers_current_device", cuda::covers_current_device);
 
   m.def("share_scratch_ledger", [](const py::capsule& ledger) {
     share_scratch_ledger(*ledger.get_pointer<ScratchLedger>());

@@ -68,12 +68,8 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
   if (status == cudaSuccess) return;
   cudaGetLastError();  // clears it, or the next unrelated check would report it again
-  std::string message =
-      std::string("complexnorm could not launch a CUDA kernel: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Build complexnorm again with this card in TORCH_CUDA_ARCH_LIST.";
-  }
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string("complexnorm could not launch a CUDA kernel: ") +
+                           cudaGetErrorString(status));
 }
 
 }  // namespace complexnorm::cuda

@@ -106,6 +106,17 @@ void run(const InvertibilityJob& job, cudaStream_t stream) {
   launch(invertibility_kernel, 1, stream, job);
 }
 
+// All kernels are compiled for the same architectures, so any one of them can tell. Other errors
+// are left for the launch to report.
+bool covers_current_device() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, invertibility_kernel);
+  if (status != cudaSuccess) cudaGetLastError();  // clears it
+  return status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
+         status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound &&
+         status != cudaErrorJitCompilationDisabled;
+}
+
 template void finish(const Wave&, const ForwardJob&, const Moments*, ForwardMap<float>*,
                      cudaStream_t);
 template void finish(const Wave&, const ForwardJob&, const Moments*, ForwardMap<double>*,

@@ -20,4 +20,7 @@ void run(const InvertibilityJob& job, cudaStream_t stream);
 // What the kernels were compiled for, in ascending order: 80 for compute capability 8.0.
 std::vector<int> architectures();
 
+// Whether the binary has machine code for the current device, or PTX that its driver can compile.
+bool covers_current_device();
+
 }  // namespace complexnorm::cuda

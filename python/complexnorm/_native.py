@@ -11,8 +11,10 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 from . import _scratch, _traced
-from ._build import jit, recipe, settings
+from ._build import cuda_toolkit, jit, recipe, settings
 from ._build.toolchain import BuildError, NoToolkitError, Torch
 from ._torch_private import constant_when_compiled
 
@@ -21,6 +23,7 @@ _BUILD_COMMAND = "`python -m complexnorm build`"
 
 _lock = threading.RLock()
 _binaries: dict[str, ModuleType | None] = {}
+_covered_cards: dict[int, bool] = {}
 
 
 def binary(device_type: str) -> ModuleType | None:
@@ -33,8 +36,33 @@ def binary(device_type: str) -> ModuleType | None:
 
 
 @constant_when_compiled
-def has_kernels(device_type: str) -> bool:
-    return binary(device_type) is not None
+def has_kernels(device: torch.device) -> bool:
+    module = binary(device.type)
+    if module is None or device.type != "cuda":
+        return module is not None
+    if device.index not in _covered_cards:
+        _covered_cards[device.index] = _covers(module, device)
+    return _covered_cards[device.index]
+
+
+def _covers(module: ModuleType, card: torch.device) -> bool:
+    """Whether the CUDA binary has code for `card`. Warns for the first card that it lacks."""
+    if not torch.cuda.is_available():  # only a fake tensor can be there
+        return True
+    with torch.cuda.device(card):
+        if module.covers_current_device():
+            return True
+    capability = ".".join(map(str, torch.cuda.get_device_capability(card)))
+    problem = (
+        f"complexnorm's CUDA kernels were built for {', '.join(module.architectures)}, which does "
+        f"not cover the {torch.cuda.get_device_name(card)}"
+    )
+    cure = f"Reinstall with TORCH_CUDA_ARCH_LIST={capability} and --no-cache-dir."
+    if settings.cuda_required():
+        raise BuildError(f"{problem}, and COMPLEXNORM_CUDA=1 requires them. {cure}")
+    if all(_covered_cards.values()):
+        warnings.warn(f"{problem}, so it runs slower plain PyTorch. {cure}", stacklevel=2)
+    return False
 
 
 def already_built(device_type: str) -> ModuleType | None:
@@ -90,6 +118,8 @@ def _first_use(device_type: str) -> ModuleType | None:
     if module := already_built(device_type):
         return module
     cure = f"To get them, run {_BUILD_COMMAND}."
+    if device_type == "cuda" and _TORCH.cuda:
+        cure += f" If you have no CUDA toolkit, first {cuda_toolkit.how_to_get(_TORCH)}."
     if settings.jit_forced() or (recipe.IN_CHECKOUT and _installed("cpu") is None):
         try:
             return build(device_type)

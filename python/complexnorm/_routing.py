@@ -90,7 +90,7 @@ def _choose_route(call: Call) -> Route:
     if under_func_transform() or under_forward_ad() or is_jit_tracing():
         return _reference.run
     x = call.batch.parts[0]
-    route = _eager.run if has_kernels("cpu" if x.is_cpu else x.device.type) else _reference.run
+    route = _eager.run if has_kernels(x.device) else _reference.run
     if not torch.compiler.is_compiling():
         return route
     if call.group is not None:

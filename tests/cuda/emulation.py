@@ -19,7 +19,7 @@ import pybind11
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths, library_paths
 
 from complexnorm import _native
-from complexnorm._build import jobs, recipe, toolchain
+from complexnorm._build import cuda_toolkit, jobs, recipe, toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
 EMULATOR = ROOT / "tests/cuda/emulator"
@@ -48,7 +48,7 @@ DEVICE_FLAGS = [
 
 
 def toolkit():
-    return toolchain.find_toolkit(toolchain.Torch.imported())
+    return cuda_toolkit.find(toolchain.Torch.imported())
 
 
 def build_library(library, sources, csrc=ROOT / "csrc", link_flags=()):
@@ -57,7 +57,7 @@ def build_library(library, sources, csrc=ROOT / "csrc", link_flags=()):
         pybind11.get_include(),
         *include_paths(),
         sysconfig.get_path("include"),
-        toolkit() / "include",
+        toolkit().include,
     ]
     flags = [*recipe.read(csrc, "cpu").cxx_flags, "-fPIC", f"-I{csrc}", *RUNTIME_FLAGS]
     flags += [f"-isystem{path}" for path in headers]

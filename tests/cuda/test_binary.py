@@ -55,6 +55,7 @@ def test_binary_needs_only_the_stable_abi_of_torch(binary):
 def test_binary_cannot_wait_allocate_or_copy_and_so_break_a_graph_capture(binary):
     used = {name for name in imported_symbols(binary) if re.match(r"cu(da)?[A-Z]", name)}
     assert used - {"cudaLaunchKernel"} == {
+        "cudaFuncGetAttributes",
         "cudaLaunchKernelExC",
         "cudaGetErrorString",
         "cudaGetLastError",

@@ -13,6 +13,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
+OLDEST_TORCH, NEWEST_TORCH = "2.11.0", "2.16.0"  # as in install.mk
+
+FIRST_CUDA_CALL = """
+import torch, complexnorm as cn
+with torch._subclasses.FakeTensorMode():
+    x = torch.empty(4, 3, 2, device="cuda")
+    cn.ops.complex_batch_norm((x, x), None, None, training=True)
+"""
 
 TRAIN_A_STEP = """
 import torch, complexnorm as cn
@@ -49,7 +57,14 @@ def copy_checkout(folder, stand_in=False):
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__", "*.egg-info")
     for name in ("python", "csrc"):
         shutil.copytree(ROOT / name, folder / name, ignore=unbuilt)
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in (
+        "setup.py",
+        "build_backend.py",
+        "pyproject.toml",
+        "MANIFEST.in",
+        "README.md",
+        "LICENSE",
+    ):
         shutil.copy(ROOT / name, folder)
     if stand_in:
         for path in list((folder / "csrc").rglob("*.*")):
@@ -95,6 +110,33 @@ def virtual_environment(folder, borrowed=SITE_PACKAGES):
 
 def site_packages(environment):
     return next(environment.glob("lib/python*/site-packages"))
+
+
+def packages_with_torch(version):
+    """A site-packages with a CUDA build of torch, which is kept in build/ for its size."""
+    kept = f"build/torch-{version}"
+    run("make", f"VENV={kept}", f"TORCH={version}", f"{kept}/.torch-{version}", cwd=ROOT)
+    return site_packages(ROOT / kept)
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def fake_toolkit(home, release="99.1", target=".", compiles=True):
+    answers = f"""case $1 in
+        --version) echo "Cuda compilation tools, release {release}, V{release}.88";;
+        --list-gpu-code) echo sm_50 sm_75 sm_80 sm_86 sm_90;;
+        --dryrun) echo '#$ _HERE_={home}/bin' >&2;;
+        *) {"exit 0" if compiles else "echo 'cicc: not found' >&2; exit 127"};;
+    esac"""
+    script(home / "bin/nvcc", answers)
+    for name in ("include/cuda_runtime.h", f"lib/libcudart.so.{release.partition('.')[0]}"):
+        (home / target / name).parent.mkdir(parents=True)
+        (home / target / name).touch()
+    return home
 
 
 def make_read_only(*folders):

@@ -1,12 +1,15 @@
 """What a user is told when a binary is missing or broken, or a variable is wrong."""
 
+import contextlib
 import os
 import sys
 import threading
 import warnings
 from importlib.machinery import EXTENSION_SUFFIXES
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from complexnorm import _native
 from complexnorm._build import jit, recipe
@@ -32,14 +35,15 @@ def cuda_torch(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("forced_jit", "cure"), [("0", "python -m complexnorm build"), ("1", "CUDA 99 toolkit")]
+    ("forced_jit", "cure"),
+    [("0", "complexnorm build.*pip install .cuda-toolkit"), ("1", "CUDA 99 toolkit")],
 )
 def test_a_missing_cuda_binary_warns_once_and_says_how_to_get_it(
     cuda_torch, monkeypatch, forced_jit, cure
 ):
     monkeypatch.setenv("COMPLEXNORM_JIT", forced_jit)
     with pytest.warns(UserWarning, match=f"no CUDA kernels.*{cure}") as caught:
-        assert [_native.has_kernels("cuda") for _ in range(3)] == [False] * 3
+        assert [_native.has_kernels(torch.device("cuda")) for _ in range(3)] == [False] * 3
     assert len(caught) == 1
 
 
@@ -49,17 +53,46 @@ def test_a_missing_cuda_binary_is_an_error_if_it_is_required(cuda_torch, monkeyp
         _native.binary("cuda")
 
 
+@pytest.fixture
+def one_new_card_and_two_old(monkeypatch):
+    current = []
+    binary = SimpleNamespace(architectures=["sm_80"], covers_current_device=lambda: not current[-1])
+    monkeypatch.setattr(_native, "_binaries", {"cuda": binary})
+    monkeypatch.setattr(_native, "_covered_cards", {})
+    for name, answer in {
+        "is_available": lambda: True,
+        "device": lambda card: contextlib.nullcontext(current.append(card.index)),
+        "get_device_capability": lambda card: (6, 1),
+        "get_device_name": lambda card: "GTX 1080",
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    return [torch.device("cuda", index) for index in range(3)]
+
+
+def test_cards_that_the_binary_does_not_cover_warn_once(one_new_card_and_two_old):
+    with pytest.warns(UserWarning, match=r"sm_80.*GTX 1080.*ARCH_LIST=6\.1") as caught:
+        answers = list(map(_native.has_kernels, 2 * one_new_card_and_two_old))
+    assert answers == 2 * [True, False, False]
+    assert len(caught) == 1
+
+
+def test_such_a_card_is_an_error_if_cuda_is_required(one_new_card_and_two_old, monkeypatch):
+    monkeypatch.setenv("COMPLEXNORM_CUDA", "1")
+    with pytest.raises(BuildError, match=r"GTX 1080.*COMPLEXNORM_CUDA=1"):
+        _native.has_kernels(one_new_card_and_two_old[1])
+
+
 def test_devices_that_cannot_or_must_not_have_kernels_get_no_warning(cuda_torch, monkeypatch):
     monkeypatch.setenv("COMPLEXNORM_CUDA", "0")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not any(map(_native.has_kernels, ["cuda", "mps", "meta"]))
+        assert not any(_native.has_kernels(torch.device(name)) for name in ("cuda", "mps", "meta"))
 
 
 def test_a_broken_cuda_binary_spares_the_cpu_and_fails_each_use_alike(cuda_torch):
     cuda_torch.write_text("not a library")
     _native.load_installed()
-    assert _native.has_kernels("cpu")
+    assert _native.has_kernels(torch.device("cpu"))
     for _ in range(2):
         with pytest.raises(ImportError, match="python -m complexnorm build") as caught:
             _native.binary("cuda")

@@ -16,7 +16,7 @@ from . import scaffold
 from .scaffold import TRAIN_A_STEP, run, virtual_environment
 
 OUR_TORCH = torch.__version__.split("+")[0]
-OTHER_TORCH = "2.13.0" if OUR_TORCH == "2.11.0" else "2.11.0"
+OTHER_TORCH = scaffold.NEWEST_TORCH if OUR_TORCH == scaffold.OLDEST_TORCH else scaffold.OLDEST_TORCH
 
 
 def pip(python, *arguments, **variables):
@@ -145,40 +145,11 @@ def test_a_git_url_builds_with_clang_in_an_environment_without_torch(tmp_path):
     assert "Clang" in run(python, "-m", "complexnorm", cwd=tmp_path).stdout
 
 
-@pytest.fixture
-def python_of_other_torch(wheel, tmp_path):
-    """Has the wheel and a CUDA build of another torch, which is kept in build/ for its size."""
-    kept = scaffold.ROOT / "build" / f"torch-{OTHER_TORCH}"
-    if not (kept / "bin/pip").exists():
-        virtual_environment(kept, borrowed=None)
-    pip(kept / "bin/python", "install", f"torch=={OTHER_TORCH}")
-    python = virtual_environment(tmp_path / "other", borrowed=scaffold.site_packages(kept))
-    pip(python, "install", wheel.path)
-    return python
-
-
 @pytest.mark.slow
-def test_the_same_wheel_passes_the_self_check_on_another_torch(python_of_other_torch, tmp_path):
-    report = run(python_of_other_torch, "-m", "complexnorm", cwd=tmp_path, CXX="no-compiler").stdout
+def test_the_same_wheel_passes_the_self_check_on_another_torch(wheel, tmp_path):
+    python = virtual_environment(tmp_path / "other", scaffold.packages_with_torch(OTHER_TORCH))
+    pip(python, "install", wheel.path)
+    report = run(python, "-m", "complexnorm", cwd=tmp_path, CXX="no-compiler").stdout
     assert f"torch: {OTHER_TORCH}" in report
     assert "cpu_isa: None" not in report
     assert "self-check on cpu: ok" in report
-
-
-@pytest.mark.slow
-def test_an_install_gets_the_cuda_binary_later(python_of_other_torch, tmp_path):
-    """This needs nvcc of the other torch's major version, but no GPU."""
-
-    def python(*arguments):
-        variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_EXTENSIONS_DIR": tmp_path / "re search"}
-        return run(python_of_other_torch, *arguments, cwd=tmp_path, **variables).stdout
-
-    assert "cuda: None" in python("-m", "complexnorm")
-    built = python("-m", "complexnorm", "build")
-    assert "cuda: ['sm_80']" in python("-m", "complexnorm"), built
-    bare_import = (
-        "import torch, complexnorm;"
-        "has = torch._C._dispatch_has_kernel_for_dispatch_key('complexnorm::batch_norm', 'CUDA');"
-        "print(has, torch.cuda.is_initialized())"
-    )
-    assert python("-c", bare_import) == "True False\n"

@@ -1,4 +1,4 @@
-"""Finding the tools, choosing the architectures and counting the jobs."""
+"""Checking torch and the compiler, and counting the jobs."""
 
 import os
 import sys
@@ -6,58 +6,9 @@ import sys
 import pytest
 
 from complexnorm._build import jobs, toolchain
-from complexnorm._build.toolchain import BuildError, NoToolkitError, Torch
+from complexnorm._build.toolchain import BuildError, Torch
 
 GB = 10**9
-CUDA_TORCH = Torch("2.13.0+cu990", "99.0", "")
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-
-
-def toolkit(home, release="99.1", codes="sm_75 sm_80 sm_86 sm_90"):
-    answers = f"""case $1 in
-        --version) echo "Cuda compilation tools, release {release}, V{release}.88";;
-        --list-gpu-code) echo {codes};;
-        --dryrun) echo '#$ TOP={home}/bin/..' >&2;;
-    esac"""
-    script(home / "bin/nvcc", answers)
-    (home / "include").mkdir()
-    (home / "include/cuda_runtime.h").touch()
-    return home
-
-
-def test_the_toolkit_is_found_behind_a_wrapper_script(tmp_path, monkeypatch):
-    home = toolkit(tmp_path / "the toolkit")
-    script(tmp_path / "bin/nvcc", f'exec "{home}/bin/nvcc" "$@"')
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    assert toolchain.find_toolkit(CUDA_TORCH) == home
-
-
-def test_cuda_home_is_not_overruled_even_if_it_does_not_match(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(toolkit(tmp_path / "new") / "bin"))
-    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path / "old", release="98.4")))
-    with pytest.raises(NoToolkitError, match=r"CUDA 99 toolkit.*old is CUDA 98\.4.*CUDA_HOME"):
-        toolchain.find_toolkit(CUDA_TORCH)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(NoToolkitError, match="lacks nvcc"):
-        toolchain.find_toolkit(CUDA_TORCH)
-
-
-def test_a_toolkit_is_no_use_to_a_torch_without_cuda(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path / "cuda")))
-    with pytest.raises(NoToolkitError, match="Install a CUDA build of torch"):
-        toolchain.find_toolkit(CUDA_TORCH._replace(cuda=None))
-
-
-def test_architectures_are_the_users_or_the_common_ones_that_nvcc_knows(tmp_path, monkeypatch):
-    home = toolkit(tmp_path / "cuda")
-    assert toolchain.environment(home)["TORCH_CUDA_ARCH_LIST"] == "7.5;8.0;9.0+PTX"
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6 Hopper")
-    assert toolchain.environment(home)["TORCH_CUDA_ARCH_LIST"] == "8.6 Hopper"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +51,7 @@ def test_jobs_follow_memory_and_cores(available, budget, max_jobs, expected, mon
     monkeypatch.setattr(jobs, "_cores", lambda: 16)
     monkeypatch.setenv("COMPLEXNORM_BUILD_MEMORY", budget)
     monkeypatch.setenv("MAX_JOBS", max_jobs)
-    assert toolchain.environment(None)["MAX_JOBS"] == str(expected)
+    assert toolchain.environment()["MAX_JOBS"] == str(expected)
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "many"])

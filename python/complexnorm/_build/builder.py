@@ -1,4 +1,4 @@
-"""The script that compiles for `jit.Target.build`, whose order it reads from standard input.
+"""The script that compiles for `jit.Target.build`, whose request it reads from standard input.
 
 It is a process of its own so that the lock belongs to whoever runs the compilers: it dies with
 them, no forked worker inherits it, and the user's environment stays as it is. Those who wait for
@@ -14,11 +14,11 @@ from typing import Any
 
 
 def _main() -> int:
-    order = json.load(sys.stdin)
-    sys.path[:] = order["python_path"]
+    request = json.load(sys.stdin)
+    sys.path[:] = request["python_path"]
     from filelock import FileLock, Timeout
 
-    binary, kernels = Path(order["binary"]), f"the {order['device_type'].upper()} kernels"
+    binary, kernels = Path(request["binary"]), f"the {request['device_type'].upper()} kernels"
     binary.parent.mkdir(exist_ok=True)
     lock = FileLock(binary.parent / "builder.lock")
     try:
@@ -29,7 +29,7 @@ def _main() -> int:
     try:
         if not binary.exists():
             _say(f"building {kernels} in {binary.parent}, which can take a few minutes")
-            _publish(_compile(order, binary.parent / "work"), binary)
+            _publish(_compile(request, binary.parent / "work"), binary)
     except Exception as error:
         report = str(error)  # from ninja, it begins with every command that went well
         print(report[report.index("FAILED:") :] if "FAILED:" in report else repr(error))
@@ -39,29 +39,38 @@ def _main() -> int:
     return 0
 
 
-def _compile(order: dict[str, Any], work: Path) -> Path:
+def _compile(request: dict[str, Any], work: Path) -> Path:
     import pybind11
     from torch.utils import cpp_extension
 
-    sources = _copy_sources(order, work / "csrc")
+    sources = _copy_sources(request, work / "csrc")
     (work / "lock").unlink(missing_ok=True)  # torch waits for ever on one that a killed build left
     # torch does not quote this path for the linker, so give it one that cannot hold a space.
-    (work / "torch_lib").unlink(missing_ok=True)
-    (work / "torch_lib").symlink_to(cpp_extension.TORCH_LIB_PATH)
+    _link(work / "torch_lib", cpp_extension.TORCH_LIB_PATH)
     cpp_extension.TORCH_LIB_PATH = "torch_lib"
+    # These precede torch's headers, whose own copy of pybind11 refuses the stable ABI.
+    headers = [str(work / "csrc"), pybind11.get_include()]
+    if request["device_type"] == "cuda":
+        headers.append(request["cuda_include"])
+        _link(work / "libcudart.so", request["cuda_runtime_library"])  # torch asks for -lcudart
     module = cpp_extension.load(
-        f"_{order['device_type']}",
+        f"_{request['device_type']}",
         sources,
-        extra_cflags=order["cxx_flags"],
-        extra_cuda_cflags=order["nvcc_flags"],
-        # These precede torch's headers, whose own copy of pybind11 refuses the stable ABI.
-        extra_include_paths=[str(work / "csrc"), pybind11.get_include()],
+        extra_cflags=request["cxx_flags"],
+        extra_cuda_cflags=request["nvcc_flags"],
+        extra_include_paths=headers,
+        extra_ldflags=["-L."],
         build_directory=str(work),
     )
     return Path(module.__file__)
 
 
-def _copy_sources(order: dict[str, Any], copies: Path) -> list[str]:
+def _link(link: Path, target: str) -> None:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def _copy_sources(request: dict[str, Any], copies: Path) -> list[str]:
     """Write the files that differ from the last build's, and return the ones to compile.
 
     ninja goes by modification times, which an unpacked archive can set back; on these copies they
@@ -69,16 +78,16 @@ def _copy_sources(order: dict[str, Any], copies: Path) -> list[str]:
     """
 
     def write(name: str, copy: Path) -> str:
-        original = json.dumps(str(Path(order["csrc"], name)), ensure_ascii=False)
-        text = f"#line 1 {original}\n{order['texts'][name]}".encode()  # for error messages
+        original = json.dumps(str(Path(request["csrc"], name)), ensure_ascii=False)
+        text = f"#line 1 {original}\n{request['texts'][name]}".encode()  # for error messages
         if not copy.exists() or copy.read_bytes() != text:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(text)
         return str(copy)
 
-    plain = {write(name, copies / name) for name in order["texts"]}
+    plain = {write(name, copies / name) for name in request["texts"]}
     units = [
-        write(name, (copies / name).with_name(name.replace("/", "-"))) for name in order["sources"]
+        write(name, (copies / name).with_name(name.replace("/", "-"))) for name in request["sources"]
     ]
     for path in copies.rglob("*"):
         if path.is_file() and str(path) not in {*plain, *units}:

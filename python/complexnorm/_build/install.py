@@ -1,10 +1,7 @@
 """What setup.py hands to setuptools."""
 
-import ast
-import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +11,9 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-from . import recipe, settings, toolchain
+from . import cuda_toolkit, recipe, settings, toolchain
+from .cuda_toolkit import Toolkit
+from .requirements import find_torch
 from .toolchain import BuildError, NoToolkitError, Torch
 
 
@@ -23,51 +22,46 @@ def setup_arguments() -> dict[str, Any]:
     commands: dict[str, type] = {"build_py": _BuildPackage}
     if settings.reference_only():
         return {"cmdclass": commands}
-    if not _find_torch():
-        # pip installs it into the build's own environment, and then runs setup.py again.
+    if not find_torch():  # which an sdist can do without
         return {
-            "setup_requires": ["torch>=2.11"],
             "ext_modules": [Extension("complexnorm._cpu", [])],
             "cmdclass": {**commands, "build_ext": _RefuseWithoutTorch},
         }
     torch = Torch.imported()
     torch.check()
     toolkit = _toolkit(torch)
-    os.environ.update(toolchain.environment(toolkit))
+    os.environ.update(toolchain.environment(), **(toolkit.environment(torch) if toolkit else {}))
     return {
-        "ext_modules": [_extension("cpu"), *([_extension("cuda")] if toolkit else [])],
+        "ext_modules": [_extension("cpu"), *([_cuda_extension(toolkit)] if toolkit else [])],
         "cmdclass": {**commands, "build_ext": _build_binaries_command()},
     }
 
 
-def _find_torch() -> bool:
-    """Make the user's torch importable, although pip hides it from the build."""
-    if importlib.util.find_spec("torch") is None:
-        # pip isolates by environment variables, which -E ignores.
-        ask = [sys.executable, "-E", "-c", "import sys; print(ascii(sys.path[1:]))"]
-        sys.path += ast.literal_eval(subprocess.check_output(ask, text=True).splitlines()[-1])
-    return importlib.util.find_spec("torch") is not None
-
-
-def _toolkit(torch: Torch) -> Path | None:
+def _toolkit(torch: Torch) -> Toolkit | None:
     if settings.cuda_forbidden():
         return None
     try:
-        return toolchain.find_toolkit(torch)
+        toolkit = cuda_toolkit.find(torch)
     except NoToolkitError as error:
         if settings.cuda_required():
             raise
         if torch.cuda:
-            print(f"complexnorm: leaving out the CUDA kernels. {error}", file=sys.stderr)
+            _report_no_cuda(error)
         return None
+    print(f"complexnorm: using the CUDA toolkit in {toolkit.home}", file=sys.stderr)
+    return toolkit
 
 
-def _extension(device_type: str) -> Extension:
+def _report_no_cuda(error: Exception) -> None:
+    print(f"complexnorm: leaving out the CUDA kernels. {error}", file=sys.stderr)
+
+
+def _extension(device_type: str, *more_headers: Path) -> Extension:
     from torch.utils.cpp_extension import CppExtension, CUDAExtension, include_paths
 
     sources, cxx_flags, nvcc_flags = recipe.read(recipe.CSRC, device_type)
     # pybind11 comes first, because torch's own copy refuses the stable ABI.
-    headers = [pybind11.get_include(), *include_paths(device_type)]
+    headers = [pybind11.get_include(), *include_paths(device_type), *more_headers]
     extension: Extension = (CUDAExtension if device_type == "cuda" else CppExtension)(
         f"complexnorm._{device_type}",
         [f"csrc/{source}" for source in sources],
@@ -84,16 +78,38 @@ def _extension(device_type: str) -> Extension:
     return extension
 
 
+def _cuda_extension(toolkit: Toolkit) -> Extension:
+    extension = _extension("cuda", toolkit.include)
+    extension.libraries.remove("cudart")
+    extension.extra_objects.append(str(toolkit.runtime_library))
+    extension.optional = not settings.cuda_required()
+    return extension
+
+
 def _build_binaries_command() -> type:
     from torch.utils.cpp_extension import BuildExtension
 
     class BuildBinaries(BuildExtension):
         build_temp: str
+        extensions: list[Extension]
 
         def run(self) -> None:
             toolchain.check_compiler()
             self.parallel = None  # ninja runs the jobs, within the memory that there is
             super().run()
+
+        def build_extensions(self) -> None:
+            # One at a time, because torch's checks of CUDA would stop the CPU binary as well.
+            extensions = self.extensions
+            for extension in extensions:
+                self.extensions = [extension]
+                try:
+                    super().build_extensions()
+                except Exception as error:
+                    if not extension.optional:
+                        raise
+                    _report_no_cuda(error)
+            self.extensions = extensions
 
         def build_extension(self, ext: Extension) -> None:
             # The binaries share sources but not flags, so in one folder each would undo the other.

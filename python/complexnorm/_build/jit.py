@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pybind11
 
-from . import cache, recipe, toolchain
+from . import cache, cuda_toolkit, recipe, toolchain
 from .toolchain import BuildError, Torch
 
 _COMPILER_VARIABLES = {"cpu": ("CXX",), "cuda": ("CXX", "CC", "CUDA_HOME", "CUDA_PATH")}
@@ -40,23 +40,26 @@ class Target:
 
     def build(self) -> Path:
         """Compile what has changed, or wait for the process that is doing so."""
-        toolkit = toolchain.find_toolkit(self._torch) if self._device_type == "cuda" else None
+        toolkit = cuda_toolkit.find(self._torch) if self._device_type == "cuda" else None
         toolchain.check_compiler()
         folder = cache.writable() / self._folder
         binary = folder / f"{_digest(self._texts)}-{_digest(self._compilers)}.so"
-        order = {
+        request = {
             "device_type": self._device_type,
             "binary": str(binary),
             "python_path": list(map(str, sys.path)),
             "csrc": str(self._csrc),
             "texts": self._texts,
+            "cuda_include": toolkit and str(toolkit.include),
+            "cuda_runtime_library": toolkit and str(toolkit.runtime_library),
             **self._recipe._asdict(),
         }
+        cuda_variables = toolkit.environment(self._torch) if toolkit else {}
         builder = subprocess.run(
             [sys.executable, Path(__file__).with_name("builder.py")],
-            input=json.dumps(order),
+            input=json.dumps(request),
             stdout=subprocess.PIPE,
-            env={**os.environ, **toolchain.environment(toolkit)},
+            env={**os.environ, **toolchain.environment(), **cuda_variables},
             text=True,
             errors="replace",
         )

@@ -67,3 +67,5 @@ std::vector<Launch> take_launches() {
 const char* cudaGetErrorString(cudaError_t) { return emulator::diagnosis.c_str(); }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
