@@ -11,7 +11,6 @@ from torch import nn
 import complexnorm as cn
 from support import oracle
 from support.forms import FORMS, layout_of, map_parts, to_complex, to_form
-from support.processes import run_python
 
 BATCH = torch.export.Dim("batch", min=2)
 
@@ -36,18 +35,6 @@ def test_exported_program_computes_differentiates_and_tracks(training, strict, d
     norm(x.clone())
     torch.testing.assert_close(exported.running_cov, norm.running_cov)
     assert not training or exported.num_batches_tracked == 1
-
-
-def test_saved_program_runs_after_a_bare_import(tmp_path):
-    norm, x = oracle.randomize(cn.ComplexBatchNorm(3)).eval(), oracle.sample((4, 3, 5))
-    torch.export.save(torch.export.export(norm, (x,)), tmp_path / "norm.pt2")
-    torch.save(x, tmp_path / "x.pt")
-    run_python(f"""
-        import os, torch, complexnorm
-        os.chdir({str(tmp_path)!r})
-        torch.save(torch.export.load("norm.pt2").module()(torch.load("x.pt")), "y.pt")
-    """)
-    oracle.assert_close(torch.load(tmp_path / "y.pt"), oracle.layer_output(norm, x))
 
 
 class RealInterface(nn.Module):

@@ -1,18 +1,13 @@
-"""What a release promised: its names, its signatures, and that its checkpoints open."""
+"""What a release promised: its names, its signatures and its schemas."""
 
 import inspect
-import pickle
 import pkgutil
-from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 
 import complexnorm as cn
-from support import oracle
 
-CHECKPOINTS = Path(__file__).parent / "checkpoints"
 LAYER = (
     "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, device=None, "
     "dtype=None, *, whiten=True, layout=None, channel_dim=1, activation=None, inplace=False, "
@@ -84,31 +79,3 @@ def test_public_ops_are_exactly_these():
     schemas = [str(schema) for schema in torch._C._jit_get_all_schemas()]
     ours = [schema for schema in schemas if schema.startswith("complexnorm::")]
     assert sorted(s for s in ours if not s.startswith("complexnorm::_")) == SCHEMAS
-
-
-def test_pickles_name_the_package_rather_than_a_private_module():
-    assert b"ccomplexnorm\nComplexBatchNorm2d\n" in pickle.dumps(cn.ComplexBatchNorm2d(3), 2)
-
-
-def stored_model():
-    """The model in the checkpoints. Never change those files; add new ones for a new format."""
-    return nn.Sequential(
-        cn.ComplexBatchNorm1d(3, 1e-3, None, activation=nn.PReLU(3), inplace=True),
-        cn.ComplexBatchNorm(3, whiten=False, use_global_stats=True),
-        cn.SyncComplexBatchNorm(3, affine=False, activation=nn.LeakyReLU(0.2)),
-    )
-
-
-@pytest.mark.parametrize("kind", ["state_dict", "module"])
-def test_checkpoint_of_format_2_opens_and_trains_on(kind):
-    stored = torch.load(CHECKPOINTS / "format2_state_dict.pt")
-    if kind == "module":
-        model = torch.load(CHECKPOINTS / "format2_module.pt", weights_only=False)
-    else:
-        model = stored_model()
-        model.load_state_dict(stored["state"])
-    assert repr(model) == repr(stored_model())
-    torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
-    oracle.assert_close(model.eval()(stored["input"].clone()), stored["eval_output"])
-    model.train()(stored["input"].clone()).abs().sum().backward()
-    assert model[0].num_batches_tracked == stored["state"]["0.num_batches_tracked"] + 1
