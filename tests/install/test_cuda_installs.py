@@ -114,6 +114,7 @@ def python_with_cuda_12_torch(tmp_path):
     python = virtual_environment(tmp_path / "environment", borrowed)
     packages = scaffold.site_packages(python.parents[1])
     shutil.copytree(borrowed / "torch", packages / "torch", copy_function=os.symlink)
+    (packages / "nvidia").symlink_to(borrowed / "nvidia")  # torch looks for its libraries there
     version = (packages / "torch/version.py").read_text()
     (packages / "torch/version.py").unlink()
     (packages / "torch/version.py").write_text(f"{version}\ncuda = '12.8'\n")
