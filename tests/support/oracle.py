@@ -1,6 +1,9 @@
 """The layer by its definition: an eigendecomposition in float64, differentiated by autograd.
 
 It shares no formula with the package. Its gradients need distinct eigenvalues.
+
+It computes on the CPU and returns results on the input's device. On a GPU, eigh is reported to
+refuse very many matrices, and the sanitizers would be checking cuSOLVER and cuBLAS as well.
 """
 
 import torch
@@ -38,8 +41,12 @@ def _generator(seed):
     return torch.Generator().manual_seed(seed)
 
 
+def _exact(tensor):
+    return tensor.cpu().double()
+
+
 def _columns(z, channel_dim):
-    rows = z.to(torch.complex128).movedim(channel_dim, 0).flatten(1)
+    rows = z.cpu().to(torch.complex128).movedim(channel_dim, 0).flatten(1)
     return torch.stack([rows.real, rows.imag], 1)  # (C, 2, n)
 
 
@@ -47,7 +54,8 @@ def moments(z, channel_dim=1, correction=0):
     x = _columns(z, channel_dim)
     mean = x.mean(2)
     centred = x - mean[:, :, None]
-    return mean, centred @ centred.mT / (x.shape[2] - correction)
+    cov = centred @ centred.mT / (x.shape[2] - correction)
+    return mean.to(z.device), cov.to(z.device)
 
 
 def batch_norm(
@@ -63,23 +71,24 @@ def batch_norm(
     channel_dim=1,
     negative_slope=None,
 ):
-    mean, cov = moments(z, channel_dim) if training else (running_mean, running_cov)
+    device, z = z.device, z.cpu()
+    mean, cov = map(_exact, moments(z, channel_dim) if training else (running_mean, running_cov))
     if whiten:
-        values, vectors = torch.linalg.eigh(cov.double())
+        values, vectors = torch.linalg.eigh(cov)
         whitening = vectors @ torch.diag_embed((values + eps).rsqrt()) @ vectors.mT
     else:
-        whitening = torch.diag_embed((cov.double().diagonal(0, 1, 2) + eps).rsqrt())
-    y = whitening @ (_columns(z, channel_dim) - mean.double()[:, :, None])
+        whitening = torch.diag_embed((cov.diagonal(0, 1, 2) + eps).rsqrt())
+    y = whitening @ (_columns(z, channel_dim) - mean[:, :, None])
     if weight is not None:
-        y = (weight if weight.ndim == 3 else torch.diag_embed(weight)).double() @ y
+        y = _exact(weight if weight.ndim == 3 else torch.diag_embed(weight)) @ y
     if bias is not None:
-        y = y + bias.double()[:, :, None]
+        y = y + _exact(bias)[:, :, None]
     if isinstance(negative_slope, torch.Tensor):
-        negative_slope = negative_slope.double().reshape(-1, 1, 1)
+        negative_slope = _exact(negative_slope).reshape(-1, 1, 1)
     if negative_slope is not None:
         y = torch.where(y > 0, y, negative_slope * y)
     shape = z.movedim(channel_dim, 0).shape
-    return torch.complex(y[:, 0], y[:, 1]).reshape(shape).movedim(0, channel_dim)
+    return torch.complex(y[:, 0], y[:, 1]).reshape(shape).movedim(0, channel_dim).to(device)
 
 
 def layer_output(layer, z):
