@@ -75,15 +75,22 @@ def test_streams_that_run_at_once_do_not_share_scratch():
 
 @every_order
 @pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("limit", [None, "20 KiB"])
-def test_replayed_graph_trains_as_eager_steps_do(order, inplace, limit):
-    cn.scratch.set_limit(limit)
+@pytest.mark.parametrize("waves", [False, True], ids=["at once", "in waves"])
+def test_replayed_graph_trains_as_eager_steps_do(order, inplace, waves):
     norm, static = make_layer(inplace=inplace), batch(0, order)
+    cn.scratch.reset_peak()
     with side_stream():
         step(norm, *static)
+    unlimited = cn.scratch.stats()["peak"]
     eager, graph = copy.deepcopy(norm), torch.cuda.CUDAGraph()
+
+    cn.scratch.set_limit(unlimited // 2 if waves else None)
+    cn.scratch.reset_peak()
     with torch.cuda.graph(graph):
         results = step(norm, *static)
+    assert (cn.scratch.stats()["peak"] < unlimited) == waves
+    cn.scratch.set_limit(None)
+
     for seed in (1, 2, 3):
         given = batch(seed, order)
         for target, source in zip(static, given, strict=True):
