@@ -79,6 +79,19 @@ def test_inductor_with_a_transposed_input_and_no_parameters(device):
     check_compiled_step(step, norm, oracle.sample((5, 3, 4), device).transpose(0, 2))
 
 
+def test_reduce_overhead_trains_by_replaying_cuda_graphs(device):
+    norm = cn.ComplexBatchNorm2d(3, layout="halves", activation=nn.PReLU(), device=device)
+    oracle.randomize(norm)
+    step = torch.compile(lambda x: norm(2 * x), fullgraph=True, mode="reduce-overhead")
+    for seed in range(2, 6):  # the first step warms up, the second records, and the rest replay
+        torch.compiler.cudagraph_mark_step_begin()
+        z = oracle.sample((4, 3, 5, 7), device, seed=seed)
+        ran = check_compiled_step(step, norm, z, "halves")
+    # A replay launches the kernels without calling the ops. The CPU has no graphs to replay.
+    ops = {"complexnorm::batch_norm", "complexnorm::batch_norm_backward"}
+    assert ran & ops == (set() if device.type == "cuda" else ops)
+
+
 def test_checkpointing_inside_compiled_code_updates_once(device):
     norm = cn.ComplexBatchNorm(3, device=device)
     step = torch.compile(
