@@ -4,6 +4,7 @@ import torch
 
 import complexnorm as cn
 from complexnorm import _eager, _native
+from support import selection
 
 collect_ignore = ["cuda"]  # those tests need builds of their own: see cuda/cuda.mk
 
@@ -15,6 +16,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    selection.add_options(parser)
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, which may also leave a file without tests
+def pytest_collection_modifyitems(config, items):
+    selection.select(config, items)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

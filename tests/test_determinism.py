@@ -27,6 +27,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", SHAPES)
 def test_thread_count_changes_no_bit(name, dtype, set_threads):
@@ -52,6 +53,7 @@ def test_scratch_limit_changes_no_bit(name, dtype, device, isa):
         assert cn.scratch.stats()["peak"] <= limit
 
 
+@pytest.mark.cpu_kernels
 def test_environment_chooses_the_instruction_set_and_forbids_huge_pages():
     code = """
         import pathlib, torch, complexnorm as cn

@@ -33,7 +33,10 @@ UNTRACKED = _eager._running_arguments(None)
 
 
 @every_format
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.sanitized] if "odd" in name else []) for name in SHAPES],
+)
 def test_every_format_in_every_tiling(name, form, dtype, device):
     x, g = (sample(SHAPES[name], device, form, dtype, seed) for seed in (0, 1))
     check_against_oracle(x, g, form, dtype, training=True, slope=0.25)
@@ -68,6 +71,7 @@ def check_shifted(shape, form, dtype, device, scalars):
     )
 
 
+@pytest.mark.sanitized
 @every_format
 @pytest.mark.parametrize("shape", [(3, 2, 64), (3, 2, 67), (20, 16)], ids=str)
 def test_tensors_may_start_at_any_distance_from_a_vector_boundary(shape, form, dtype, device):
@@ -169,6 +173,7 @@ def test_waves_of_any_number_of_channels_give_the_same_bits(shape, wave, form, d
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("shape", [(9, 3, 67), (1100, 35)], ids=str)
 @pytest.mark.parametrize("first_share", [2, 0])
 @pytest.mark.parametrize("limit", [None, 1300])
@@ -211,6 +216,7 @@ def test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
     oracle.assert_close(sums.sum(0), torch.cat([dweight.flatten(1), dbias], 1), torch.float64)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("singular", [None, 0, 31, 255, 256, 699])
 def test_one_singular_weight_among_many_is_found(singular, device):
     weight = torch.eye(2, device=device).repeat(700, 1, 1)

@@ -1,0 +1,1 @@
+"""The program behind `make check-gpu`, and its tests."""
