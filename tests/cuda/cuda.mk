@@ -8,11 +8,10 @@ CUDA_VENV ?= .venv-cuda
 KERNEL_TESTS := tests/cuda/test_paths.py $(addprefix tests/test_,$(addsuffix .py, \
 	accuracy gradients layouts inplace running_statistics raw_ops))
 MORE_KERNEL_TESTS := tests/test_determinism.py tests/test_scratch.py tests/test_modules.py
+GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/test_compile.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python
-ON_EMULATOR := PYTHONPATH=$(CURDIR)/build/emulated $(CUDA_RUN) -m pytest
-# These vary what only the CPU backend has, or do not use the kernels.
-FOR_EMULATOR := -k 'not (avx or reference or thread_count or instruction_set)'
+ON_EMULATOR := PYTHONPATH=$(CURDIR)/build/emulated $(CUDA_RUN) -m pytest --emulated
 
 cuda-tools:
 	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH) $(CUDA_VENV)/.cuda-tools
@@ -28,15 +27,22 @@ test-cuda: cuda-tools
 	PYTHONPATH=$(CURDIR)/build/cuda/package $(CUDA_RUN) -m pytest $(ARGS) \
 		tests/cuda/test_binary.py tests/cuda/test_machine_code.py
 	$(CUDA_RUN) tests/cuda/emulation.py build/emulated
-	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) \
+	$(ON_EMULATOR) $(ARGS) \
 		tests/cuda/test_emulator.py tests/cuda/test_traffic.py $(KERNEL_TESTS)
 
 test-full: test-cuda-full
 test-cuda-full: test-cuda
-	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
-	$(ON_EMULATOR) $(FOR_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS) tests/cuda/test_mutations.py
+	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
+	$(ON_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS) tests/cuda/test_mutations.py
 
-# Installs nothing. PATH is reset so that PYTHON is the caller's, not the one in .venv.
+# A rehearsal runs in the project's own environment, unless the caller has named a PYTHON.
+ifeq ($(filter --rehearse,$(ARGS)) $(origin PYTHON),--rehearse file)
+check-gpu: $(VENV)/.extra-test
+check-gpu: CHECK_RUN := $(RUN)
+else
+# This installs nothing. PATH is reset so that PYTHON is the caller's, not the one in .venv.
 check-gpu: PATH := $(patsubst $(abspath $(VENV))/bin:%,%,$(PATH))
+check-gpu: CHECK_RUN := $(PYTHON)
+endif
 check-gpu:
-	$(PYTHON) tests/cuda/check_gpu.py $(ARGS) $(KERNEL_TESTS) $(MORE_KERNEL_TESTS)
+	@PYTHONPATH=tests $(CHECK_RUN) -m gpu_check $(ARGS) $(GPU_TESTS)
