@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import complexnorm as cn
-from complexnorm._compat.libraries import LIBRARIES
+from complexnorm._libraries.table import LIBRARIES
 
 from .cases import MEDIUM
 from .timing import Step
@@ -47,17 +47,19 @@ def _training_step(
 
 def drop_in_steps(name: str, device: torch.device) -> dict[str, Step]:
     library, channel_dim = LIBRARIES[name], -1 if name == "speechbrain" else 1
-    inputs = tuple(part.requires_grad_() for part in _sample(library.form, channel_dim, device))
-    grads = _sample(library.form, channel_dim, device)
+    inputs = tuple(
+        part.requires_grad_() for part in _sample(library.call_style, channel_dim, device)
+    )
+    grads = _sample(library.call_style, channel_dim, device)
     drop_in = _build_drop_in(name, MEDIUM.channels).to(device)
     native = cn.ComplexBatchNorm(
         MEDIUM.channels,
         device=device,
-        whiten=not library.parts,
-        layout=library.form if library.form in ("last", "halves") else None,
+        whiten=not library.children,
+        layout=library.call_style if library.call_style in ("last", "halves") else None,
         channel_dim=channel_dim,
     )
-    arguments = (Cplx(*inputs),) if library.form == "object" else inputs
+    arguments = (Cplx(*inputs),) if library.call_style == "object" else inputs
     argument = inputs if len(inputs) == 2 else inputs[0]
     return {
         "native": _training_step(native, lambda: native(argument), inputs, grads),

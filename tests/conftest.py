@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm import _eager, _native
-from support import selection
+from complexnorm._kernels import loader
+from complexnorm._routes import inplace
+from tests.support import selection
 
 collect_ignore = ["cuda"]  # those tests need builds of their own: see cuda/cuda.mk
 
@@ -40,7 +41,7 @@ def isa(request, device):
             pytest.skip("a GPU has one instruction set")
         yield
         return
-    binary = _native.binary("cpu")
+    binary = loader.binary("cpu")
     before = binary.isa()
     binary.limit_isa(request.param)
     try:
@@ -54,7 +55,7 @@ def isa(request, device):
 @pytest.fixture
 def reference(monkeypatch):
     """Routes every call as on a device without kernels."""
-    monkeypatch.setattr(_native, "_binaries", {"cpu": None, "cuda": None})
+    monkeypatch.setattr(loader, "_binaries", {"cpu": None, "cuda": None})
 
 
 @pytest.fixture(params=["kernels", "reference"])
@@ -67,7 +68,7 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(_eager, "_warned_of_copy", False)
+    monkeypatch.setattr(inplace, "_warned_of_copy", False)
     yield
     cn.scratch.set_limit(None)
     assert cn.scratch.stats()["in_use"] == 0

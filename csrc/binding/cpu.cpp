@@ -4,6 +4,8 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "binding/device.h"
+#include "binding/public_ops.h"
+#include "binding/temporaries.h"
 
 namespace complexnorm::binding {
 namespace {
@@ -15,7 +17,7 @@ void parallel_for(int64_t count, cpu::ThreadPool::Task task, void* context) {
 
 template <class Job>
 void run_on_pool(const Job& job, const Device& device) {
-  ScratchGuard scratch(torch_allocator(device), ScratchGuard::Arena::kThisThread);
+  ScratchGuard scratch(scratch_allocator(device), ScratchGuard::Arena::kThisThread);
   cpu::run(job, {torch::stable::get_num_threads(), parallel_for}, scratch);
 }
 
@@ -24,8 +26,9 @@ void run_on_pool(const Job& job, const Device& device) {
 void launch(const MomentsJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const ForwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const BackwardJob& job, const Device& device) { run_on_pool(job, device); }
+void launch(const UpdateJob& job, const Device&) { cpu::run(job); }
 void launch(const InvertibilityJob& job, const Device&) { cpu::run(job); }
 
-STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { register_kernels(m); }
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { implement_public_ops(m); }
 
 }  // namespace complexnorm::binding

@@ -1,8 +1,9 @@
-// complexnorm._cpu. Importing it registers the ops; its functions need nothing from torch.
+// complexnorm._cpu. Importing it registers the public ops.
 #include <pybind11/pybind11.h>
 
 #include <string>
 
+#include "binding/python_calls.h"
 #include "core/scratch.h"
 #include "cpu/isa.h"
 
@@ -10,6 +11,8 @@ namespace py = pybind11;
 using namespace complexnorm;
 
 PYBIND11_MODULE(_cpu, m, py::mod_gil_not_used()) {
+  binding::define_calls(m);
+
   m.def("isa", [] { return cpu::current_isa().name; });
   m.def("limit_isa", [](const std::string& name) { cpu::set_isa(cpu::isa_at_most(name)); });
   m.attr("compiler") = __VERSION__;

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "binding/python_calls.h"
 #include "core/scratch.h"
 #include "cuda/cuda.h"
 
@@ -10,6 +11,8 @@ namespace py = pybind11;
 using namespace complexnorm;
 
 PYBIND11_MODULE(_cuda, m, py::mod_gil_not_used()) {
+  binding::define_calls(m);
+
   py::list architectures;
   for (const int number : cuda::architectures())
     architectures.append("sm_" + std::to_string(number));

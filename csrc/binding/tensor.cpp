@@ -1,36 +1,23 @@
 #include "binding/tensor.h"
 
-#include <torch/csrc/stable/ops.h>
-
-#include <algorithm>
+#include <stdexcept>
+#include <utility>
 
 namespace complexnorm::binding {
 namespace {
 
 std::string describe(const Device& device) {
-  if (device.is_cpu()) return "cpu";
-  return device.is_cuda() ? "cuda:" + std::to_string(device.index()) : "another device";
+  if (device.type == Device::kCpu) return "cpu";
+  return device.type == Device::kCuda ? "cuda:" + std::to_string(device.index) : "another device";
 }
 
 bool may_overlap_itself(const Tensor& tensor) {
   if (tensor.is_contiguous()) return false;
-  const Shape sizes = tensor.sizes(), strides = tensor.strides();
   std::vector<Axis> axes;
-  for (size_t i = 0; i < sizes.size(); ++i) axes.push_back({sizes[i], strides[i]});
-  return may_overlap(std::move(axes));
-}
-
-// Returns make(). The stable ABI drops torch's error, so a failure is reported in the words that
-// batch-size finders look for.
-template <class Make>
-Tensor allocate_on(const Device& device, Make make) {
-  try {
-    return make();
-  } catch (const std::runtime_error& error) {
-    const char* words =
-        device.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.";
-    throw std::runtime_error(std::string("complexnorm: ") + words + " Cause: " + error.what());
+  for (size_t i = 0; i < tensor.sizes.size(); ++i) {
+    axes.push_back({tensor.sizes[i], tensor.strides[i]});
   }
+  return may_overlap(std::move(axes));
 }
 
 }  // namespace
@@ -40,54 +27,46 @@ void reject(const char* argument, const std::string& expected, const std::string
                               ", but got " + found);
 }
 
+int64_t Tensor::numel() const {
+  int64_t count = 1;
+  for (const int64_t size : sizes) count *= size;
+  return count;
+}
+
+bool Tensor::is_contiguous() const {
+  int64_t expected = 1;
+  for (size_t axis = sizes.size(); axis-- > 0; expected *= sizes[axis]) {
+    if (sizes[axis] > 1 && strides[axis] != expected) return numel() == 0;
+  }
+  return true;
+}
+
+void* Tensor::memory(const char* name, const Device& expected, Access access) const {
+  if (!(device == expected)) reject(name, "be on " + describe(expected), describe(device));
+  if (numel() == 0) return nullptr;
+  if (access == Access::kWrite && may_overlap_itself(*this)) {
+    reject(name, "be free of overlapping memory", "strides " + describe(strides));
+  }
+  if (!data) reject(name, "have memory", "a tensor whose storage is gone");
+  return data;
+}
+
 std::string describe(Shape shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "(" + text + ")";
 }
 
-std::string describe(ScalarType type) { return torch::headeronly::toString(type); }
-
-std::optional<DType> real_dtype(ScalarType type) {
-  switch (type) {
-    case ScalarType::Half:
-    case ScalarType::ComplexHalf: return DType::kFloat16;
-    case ScalarType::BFloat16: return DType::kBFloat16;
-    case ScalarType::Float:
-    case ScalarType::ComplexFloat: return DType::kFloat32;
-    case ScalarType::Double:
-    case ScalarType::ComplexDouble: return DType::kFloat64;
-    default: return std::nullopt;
+std::string describe(ElementType type) {
+  switch (type.kind) {
+    case ElementType::kReal:
+      if (type.dtype == DType::kBFloat16) return "bfloat16";
+      return "float" + std::to_string(8 * size_of(type.dtype));
+    case ElementType::kComplex: return "complex" + std::to_string(16 * size_of(type.dtype));
+    case ElementType::kInt64: return "int64";
+    case ElementType::kBool: return "bool";
+    default: return "another dtype";
   }
-}
-
-bool is_complex(ScalarType type) {
-  return type == ScalarType::ComplexHalf || type == ScalarType::ComplexFloat ||
-         type == ScalarType::ComplexDouble;
-}
-
-void* memory_of(const char* name, const Tensor& tensor, const Device& device, Access access) {
-  if (!(tensor.device() == device)) {
-    reject(name, "be on " + describe(device), describe(tensor.device()));
-  }
-  if (tensor.numel() == 0) return nullptr;
-  if (access == Access::kWrite && may_overlap_itself(tensor)) {
-    reject(name, "be free of overlapping memory", "strides " + describe(tensor.strides()));
-  }
-  // Asking for a mutable pointer would make torch copy a lazily cloned tensor.
-  void* data = access == Access::kWrite ? tensor.mutable_data_ptr()
-                                        : const_cast<void*>(tensor.const_data_ptr());
-  if (!data) reject(name, "have memory", "a tensor whose storage is gone");
-  return data;
-}
-
-Tensor allocate_like(const Tensor& model) {
-  return allocate_on(model.device(), [&] { return torch::stable::empty_like(model); });
-}
-
-Tensor allocate(Shape shape, ScalarType type, const Device& device) {
-  return allocate_on(
-      device, [&] { return torch::stable::empty(shape, type, /*layout=*/std::nullopt, device); });
 }
 
 bool may_overlap(std::vector<Axis> axes) {

@@ -1,10 +1,11 @@
-// Small conveniences over torch's stable tensor API.
+// A description of a tensor that someone else owns. Calls arrive through torch's dispatcher or
+// straight from Python, and both are turned into these, so that every check is written once.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
-
+#include <algorithm>
+#include <array>
+#include <cstdint>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -12,30 +13,90 @@
 
 namespace complexnorm::binding {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Device;
-using torch::stable::Tensor;
-using MaybeTensor = std::optional<Tensor>;
-using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
-
-enum class Access { kRead, kWrite };
-
 [[noreturn]] void reject(const char* argument, const std::string& expected,
                          const std::string& found);
 
+// Sizes or strides, in memory that outlives this.
+class Shape {
+ public:
+  Shape() = default;
+  Shape(const int64_t* values, size_t size) : values_(values), size_(size) {}
+
+  size_t size() const { return size_; }
+  const int64_t* begin() const { return values_; }
+  const int64_t* end() const { return values_ + size_; }
+  int64_t operator[](size_t axis) const { return values_[axis]; }
+
+  template <class Values>
+  bool equals(const Values& other) const {
+    return std::equal(begin(), end(), other.begin(), other.end());
+  }
+
+ private:
+  const int64_t* values_ = nullptr;
+  size_t size_ = 0;
+};
+
+struct Device {
+  enum Type { kCpu, kCuda, kOther };
+
+  Type type;
+  int index;  // 0 on the CPU
+
+  bool operator==(const Device& other) const { return type == other.type && index == other.index; }
+};
+
+struct ElementType {
+  enum Kind { kReal, kComplex, kInt64, kBool, kOther };
+
+  Kind kind;
+  DType dtype = DType::kFloat32;  // of a real number, or of each part of a complex one
+
+  bool operator==(const ElementType& other) const {
+    return kind == other.kind && dtype == other.dtype;
+  }
+};
+
+enum class Access { kRead, kWrite };
+
+struct Tensor {
+  void* data;
+  Shape sizes, strides;  // strides count elements
+  ElementType type;
+  Device device;
+
+  int64_t numel() const;
+  bool is_contiguous() const;
+
+  // `data`, having checked that it is on `expected` and, for writing, free of overlap. Null for an
+  // empty tensor.
+  void* memory(const char* name, const Device& expected, Access access) const;
+};
+
+// The tensors that together hold one argument: none if it is absent, and at most three.
+class Tensors {
+ public:
+  Tensors() = default;
+  Tensors(const Tensor& only) { push_back("", only); }
+
+  void push_back(const char* name, const Tensor& tensor) {
+    if (size_ == tensors_.size()) reject(name, "hold at most three tensors", "more");
+    tensors_[size_++] = tensor;
+  }
+
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  const Tensor* begin() const { return tensors_.data(); }
+  const Tensor* end() const { return tensors_.data() + size_; }
+  const Tensor& operator[](size_t index) const { return tensors_[index]; }
+
+ private:
+  std::array<Tensor, 3> tensors_;
+  size_t size_ = 0;
+};
+
 std::string describe(Shape shape);
-std::string describe(ScalarType type);
-
-// The dtype of a floating-point type, or of each part of a complex one.
-std::optional<DType> real_dtype(ScalarType type);
-bool is_complex(ScalarType type);
-
-// The tensor's memory, having checked that it is on `device` and, for writing, free of overlap.
-void* memory_of(const char* name, const Tensor& tensor, const Device& device, Access access);
-
-// Allocation, with a recognisable error when memory runs out.
-Tensor allocate_like(const Tensor& model);
-Tensor allocate(Shape shape, ScalarType type, const Device& device);
+std::string describe(ElementType type);
 
 // An axis of a strided array.
 struct Axis {

@@ -1,7 +1,5 @@
 #include "binding/traversal.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -9,41 +7,28 @@
 namespace complexnorm::binding {
 namespace {
 
-bool is_interleaved(const Activation& x) { return x.im == x.re + size_of(x.dtype); }
+bool is_interleaved(const ComplexTensor& x) { return x.im == x.re + size_of(x.dtype); }
 
-// A writable activation of the same form, whose parts come from make(first part of x).
-template <class Make>
-Activation fresh(const Activation& x, Make make) {
-  Parts parts;
-  while (parts.size() < x.parts.size()) parts.push_back(make(x.parts[0]));
-  return {x.name, std::move(parts), x.form, Access::kWrite};
-}
-
-Tensor contiguous(const Tensor& t) { return allocate(t.sizes(), t.scalar_type(), t.device()); }
-
-void copy(const Activation& from, const Activation& to) {
-  for (size_t i = 0; i < from.parts.size(); ++i) {
-    Tensor destination = to.parts[i];
-    torch::stable::copy_(destination, from.parts[i]);
-  }
+void copy(const ComplexTensor& from, const ComplexTensor& to) {
+  for (size_t i = 0; i < from.tensors.size(); ++i) copy(from.tensors[i], to.tensors[i]);
 }
 
 }  // namespace
 
-Traversal::Traversal(std::initializer_list<const Activation*> activations) {
-  const auto is_present = [](const Activation* x) { return x != nullptr; };
-  const Activation& lead = **std::find_if(activations.begin(), activations.end(), is_present);
+Traversal::Traversal(std::initializer_list<const ComplexTensor*> tensors) {
+  const auto is_present = [](const ComplexTensor* x) { return x != nullptr; };
+  const ComplexTensor& lead = **std::find_if(tensors.begin(), tensors.end(), is_present);
   if (!lead.re) {
     geometry_ = {0, lead.channels.size, 1, lead.dtype, false, false};
-    views_.resize(activations.size());
+    views_.resize(tensors.size());
     return;
   }
   follow(lead);
-  views_.reserve(activations.size());
-  for (const Activation* x : activations) {
+  views_.reserve(tensors.size());
+  for (const ComplexTensor* x : tensors) {
     const std::optional<View> view = x ? map(*x) : View{};
     if (!view) {
-      stage(activations, lead);
+      stage(tensors, lead);
       break;
     }
     views_.push_back(*view);
@@ -54,18 +39,24 @@ Traversal::Traversal(std::initializer_list<const Activation*> activations) {
   });
 }
 
-// Adopts the model's order of axes, and returns whether the model itself fits the geometry.
-bool Traversal::follow(const Activation& model) {
+// Takes the geometry from the model, and returns whether the model itself fits it. The sample axes
+// that are adjacent in memory, starting from the fastest, make up `inner`, and the rest `outer`.
+// For the complex shape (N, C, H, W):
+//
+//   contiguous      strides (CHW, HW, W, 1)   outer = N      inner = HW
+//   channels last   strides (HWC, 1, WC, C)   outer = NHW    inner = 1
+bool Traversal::follow(const ComplexTensor& model) {
   const std::vector<Axis>& axes = model.samples;
-  order_.resize(axes.size());
-  std::iota(order_.begin(), order_.end(), 0);
+  fastest_first_.resize(axes.size());
+  std::iota(fastest_first_.begin(), fastest_first_.end(), 0);
   // An expanded axis goes outermost, where any stride will do.
-  const auto rank = [&](size_t i) { return std::pair(axes[i].stride == 0, axes[i].stride); };
-  std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) { return rank(a) < rank(b); });
+  const auto key = [&](size_t i) { return std::pair(axes[i].stride == 0, axes[i].stride); };
+  std::sort(fastest_first_.begin(), fastest_first_.end(),
+            [&](size_t a, size_t b) { return key(a) < key(b); });
   geometry_ = {1, model.channels.size, 1, model.dtype, is_interleaved(model), false};
   inner_axes_ = 0;
-  for (size_t i = 0; i < order_.size(); ++i) {
-    const Axis axis = axes[order_[i]];
+  for (size_t i = 0; i < fastest_first_.size(); ++i) {
+    const Axis axis = axes[fastest_first_[i]];
     const bool extends_plane =
         i == inner_axes_ && axis.stride == geometry_.inner * geometry_.step();
     (extends_plane ? geometry_.inner : geometry_.outer) *= axis.size;
@@ -74,15 +65,16 @@ bool Traversal::follow(const Activation& model) {
   return map(model).has_value();
 }
 
-std::optional<View> Traversal::map(const Activation& x) const {
+// The view of x in the present geometry, if its outer axes collapse into one stride.
+std::optional<View> Traversal::map(const ComplexTensor& x) const {
   if (!x.has_common_strides || (geometry_.interleaved && !is_interleaved(x))) return std::nullopt;
   const int64_t plane = geometry_.inner * geometry_.step();
   View view{x.re, x.im, geometry_.channels * plane,
             x.channels.size > 1 ? x.channels.stride : plane};
   if (geometry_.inner < kShortPlane && view.channel_stride != plane) return std::nullopt;
   int64_t expected = geometry_.step();
-  for (size_t i = 0; i < order_.size(); ++i) {
-    const Axis axis = x.samples[order_[i]];
+  for (size_t i = 0; i < fastest_first_.size(); ++i) {
+    const Axis axis = x.samples[fastest_first_[i]];
     if (i == inner_axes_) expected = view.outer_stride = axis.stride;
     if (axis.stride != expected) return std::nullopt;
     expected *= axis.size;
@@ -90,16 +82,26 @@ std::optional<View> Traversal::map(const Activation& x) const {
   return view;
 }
 
-void Traversal::stage(std::initializer_list<const Activation*> activations,
-                      const Activation& lead) {
-  // Keeping the lead's order usually spares it a copy. A contiguous tensor always fits.
-  Activation model = fresh(lead, allocate_like);
-  if (!follow(model)) follow(model = fresh(lead, contiguous));
+ComplexTensor Traversal::temporary(const ComplexTensor& model, Temporary (*make)(const Tensor&)) {
+  Tensors tensors;
+  while (tensors.size() < model.tensors.size()) {
+    tensors.push_back(model.name, temporaries_.emplace_back(make(model.tensors[0])).tensor);
+  }
+  return {model.name, tensors, model.layout, Access::kWrite};
+}
+
+// Replaces each tensor that does not fit with a temporary that does.
+void Traversal::stage(std::initializer_list<const ComplexTensor*> tensors,
+                      const ComplexTensor& lead) {
+  // With its axes in the same order, the lead usually needs no copy. A contiguous tensor always
+  // fits.
+  ComplexTensor model = temporary(lead, temporary_like);
+  if (!follow(model)) follow(model = temporary(lead, contiguous_temporary_like));
   views_.clear();
-  for (const Activation* x : activations) {
+  for (const ComplexTensor* x : tensors) {
     std::optional<View> view = x ? map(*x) : View{};
     if (!view) {
-      staged_.push_back({x, staged_.empty() ? model : fresh(model, allocate_like)});
+      staged_.push_back({x, staged_.empty() ? model : temporary(model, temporary_like)});
       if (x->access == Access::kRead) copy(*x, staged_.back().copy);
       view = map(staged_.back().copy);
     }

@@ -1,21 +1,22 @@
-// Maps activations onto the kernels' (outer, channel, inner) indexing.
+// Maps tensors onto the kernels' (outer, channel, inner) indexing.
 #pragma once
 
 #include <initializer_list>
 #include <optional>
 #include <vector>
 
-#include "binding/activation.h"
+#include "binding/complex_tensor.h"
+#include "binding/temporaries.h"
 #include "core/view.h"
 
 namespace complexnorm::binding {
 
-// Gives the activations of one call a common geometry. Dense tensors in a common axis order map as
+// Gives the tensors of one call a common geometry. Dense tensors in a common axis order map as
 // they are; any other goes through a temporary copy.
 class Traversal {
  public:
-  // Null entries are absent. The first that is present sets the order, so name an output first.
-  explicit Traversal(std::initializer_list<const Activation*> activations);
+  // Null entries are absent. The first that is present sets the geometry, so name an output first.
+  explicit Traversal(std::initializer_list<const ComplexTensor*> tensors);
 
   const Geometry& geometry() const { return geometry_; }
   const View& view(size_t index) const { return views_[index]; }
@@ -25,19 +26,21 @@ class Traversal {
 
  private:
   struct Staged {
-    const Activation* original;
-    Activation copy;
+    const ComplexTensor* original;
+    ComplexTensor copy;
   };
 
-  bool follow(const Activation& model);
-  std::optional<View> map(const Activation& x) const;
-  void stage(std::initializer_list<const Activation*> activations, const Activation& lead);
+  bool follow(const ComplexTensor& model);
+  std::optional<View> map(const ComplexTensor& x) const;
+  ComplexTensor temporary(const ComplexTensor& model, Temporary (*make)(const Tensor&));
+  void stage(std::initializer_list<const ComplexTensor*> tensors, const ComplexTensor& lead);
 
   Geometry geometry_{};
-  std::vector<size_t> order_;  // of the sample axes, fastest first
-  size_t inner_axes_ = 0;      // how many of those make up a plane
+  std::vector<size_t> fastest_first_;  // indices of the sample axes, by stride
+  size_t inner_axes_ = 0;              // how many of those make up a plane
   std::vector<View> views_;
   std::vector<Staged> staged_;
+  std::vector<Temporary> temporaries_;
 };
 
 }  // namespace complexnorm::binding

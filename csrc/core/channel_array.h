@@ -8,54 +8,61 @@
 
 namespace complexnorm {
 
-// A scalar, a vector or a matrix per channel, in any floating dtype and with any strides. The dtype
-// is a run-time value: this is touched once per channel, and need not multiply the kernels.
+// A scalar, a vector or a matrix per channel. Each entry has an address of its own, so the state of
+// other libraries' layers is used where it lies, even if it is spread over several tensors. The
+// dtype is a run-time value: this is touched once per channel, and need not multiply the kernels.
 struct ChannelArray {
-  void* data = nullptr;  // null when absent
-  int64_t channel_stride = 0, row_stride = 0, column_stride = 0;
+  // Channel 0's entries. A scalar is xx, and a vector or a diagonal matrix is (xx, yy). The two
+  // off-diagonal entries of a symmetric matrix may have the same address.
+  Mat2<void*> entries{};
+  int64_t channel_stride = 0;  // in elements
   DType dtype = DType::kFloat32;
-  bool is_diagonal = false;  // a matrix stored as the vector of its diagonal
 
-  CN_INLINE explicit operator bool() const { return data != nullptr; }
+  CN_INLINE explicit operator bool() const { return entries.xx != nullptr; }
 
-  CN_INLINE double get(int64_t channel, int row = 0, int column = 0) const {
-    const int64_t i = index(channel, row, column);
-    switch (dtype) {
-      case DType::kFloat16: return to_float(static_cast<const Float16*>(data)[i]);
-      case DType::kBFloat16: return to_float(static_cast<const BFloat16*>(data)[i]);
-      case DType::kFloat32: return static_cast<const float*>(data)[i];
-      default: return static_cast<const double*>(data)[i];
-    }
+  CN_INLINE double scalar(int64_t c) const {
+    return with_stored_type(dtype, [&](auto stored) { return read(stored, entries.xx, c); });
   }
 
-  CN_INLINE Vec2<double> vector(int64_t c) const { return {get(c, 0), get(c, 1)}; }
+  CN_INLINE Vec2<double> vector(int64_t c) const {
+    return with_stored_type(dtype, [&](auto stored) {
+      return Vec2<double>{read(stored, entries.xx, c), read(stored, entries.yy, c)};
+    });
+  }
 
   CN_INLINE Mat2<double> matrix(int64_t c) const {
-    if (is_diagonal) return diagonal(get(c, 0), get(c, 1));
-    return {get(c, 0, 0), get(c, 0, 1), get(c, 1, 0), get(c, 1, 1)};
+    return with_stored_type(dtype, [&](auto stored) {
+      const double xx = read(stored, entries.xx, c), yy = read(stored, entries.yy, c);
+      if (!entries.xy) return diagonal(xx, yy);
+      return Mat2<double>{xx, read(stored, entries.xy, c), read(stored, entries.yx, c), yy};
+    });
   }
 
-  CN_INLINE void set(int64_t channel, double value, int row = 0, int column = 0) const {
-    const int64_t i = index(channel, row, column);
-    switch (dtype) {
-      case DType::kFloat16: static_cast<Float16*>(data)[i] = to_float16(float(value)); break;
-      case DType::kBFloat16: static_cast<BFloat16*>(data)[i] = to_bfloat16(float(value)); break;
-      case DType::kFloat32: static_cast<float*>(data)[i] = float(value); break;
-      default: static_cast<double*>(data)[i] = value;
-    }
+  CN_INLINE void set(int64_t c, double value) const {
+    with_stored_type(dtype, [&](auto stored) { write(stored, entries.xx, c, value); });
   }
 
   CN_INLINE void set(int64_t c, const Vec2<double>& v) const {
-    set(c, v.re, 0);
-    set(c, v.im, 1);
+    with_stored_type(dtype, [&](auto stored) {
+      write(stored, entries.xx, c, v.re);
+      write(stored, entries.yy, c, v.im);
+    });
   }
 
   CN_INLINE void set(int64_t c, const Mat2<double>& m) const {
-    if (is_diagonal) return set(c, Vec2<double>{m.xx, m.yy});
-    set(c, m.xx, 0, 0);
-    set(c, m.xy, 0, 1);
-    set(c, m.yx, 1, 0);
-    set(c, m.yy, 1, 1);
+    with_stored_type(dtype, [&](auto stored) {
+      write(stored, entries.xx, c, m.xx);
+      write(stored, entries.yy, c, m.yy);
+      if (!entries.xy) return;
+      write(stored, entries.xy, c, m.xy);
+      write(stored, entries.yx, c, m.yx);
+    });
+  }
+
+  // A number that serves as both off-diagonal entries gets the sum of their gradients.
+  CN_INLINE void set_gradient(int64_t c, Mat2<double> m) const {
+    if (entries.xy == entries.yx) m.xy = m.yx = m.xy + m.yx;
+    set(c, m);
   }
 
   // Whether `value` stays finite when stored.
@@ -64,8 +71,14 @@ struct ChannelArray {
   }
 
  private:
-  CN_INLINE int64_t index(int64_t channel, int row, int column) const {
-    return channel * channel_stride + row * row_stride + column * column_stride;
+  template <class Stored>
+  CN_INLINE double read(Stored, const void* entry, int64_t c) const {
+    return to_double(static_cast<const Stored*>(entry)[c * channel_stride]);
+  }
+
+  template <class Stored>
+  CN_INLINE void write(Stored, void* entry, int64_t c, double value) const {
+    static_cast<Stored*>(entry)[c * channel_stride] = round_to<Stored>(value);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "core/inline.h"
 
@@ -69,6 +70,37 @@ CN_INLINE Float16 to_float16(float x) {
   // Floats next to 1/2 are 2^-24 apart, as float16's subnormals are, so the sum does the rounding.
   if (size < 0x1p-14f) return {uint16_t(sign | (bit_cast<uint32_t>(size + 0.5f) & 0x7ff))};
   return {uint16_t(sign | round_off<13>(magnitude - ((127 - 15) << 23)))};
+}
+
+// Calls f with a value of the type that `dtype` is stored as.
+template <class F>
+CN_INLINE auto with_stored_type(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::kFloat16: return f(Float16{});
+    case DType::kBFloat16: return f(BFloat16{});
+    case DType::kFloat32: return f(float{});
+    default: return f(double{});
+  }
+}
+
+template <class Stored>
+CN_INLINE double to_double(Stored x) {
+  if constexpr (sizeof(Stored) == 2) {
+    return to_float(x);
+  } else {
+    return x;
+  }
+}
+
+template <class Stored>
+CN_INLINE Stored round_to(double x) {
+  if constexpr (std::is_same_v<Stored, Float16>) {
+    return to_float16(float(x));
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return to_bfloat16(float(x));
+  } else {
+    return Stored(x);
+  }
 }
 
 }  // namespace complexnorm

@@ -6,6 +6,7 @@
 #include "core/channel_array.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
+#include "core/running.h"
 #include "core/statistics.h"
 #include "core/view.h"
 
@@ -24,7 +25,7 @@ struct Parameters {
   CN_INLINE Vec2<double> bias(int64_t c) const {
     return biases ? biases.vector(c) : Vec2<double>{};
   }
-  CN_INLINE double slope(int64_t c) const { return slopes ? slopes.get(c) : fixed_slope; }
+  CN_INLINE double slope(int64_t c) const { return slopes ? slopes.scalar(c) : fixed_slope; }
 };
 
 // Which statistics normalise. A backward must be given the same as its forward.
@@ -48,9 +49,10 @@ struct ForwardJob {
   Mode mode;
   double eps;
   RunningStatistics running;          // with batch statistics: updated if present; without: read
+  UpdateRule update_rule;             // not a cumulative one, which needs an UpdateJob
   const Moments* gathered = nullptr;  // [rank][channel]; if present, it replaces the reduction
   int64_t ranks = 0;
-  Statistics* statistics;  // out: one per channel
+  Statistics* statistics = nullptr;  // out, if present: one per channel
 
   CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered; }
 };
@@ -70,15 +72,15 @@ struct BackwardJob {
   const Statistics* statistics;
   Parameters parameters;
   Mode mode;
-  const AffineGradients* joined = nullptr;  // over all ranks; replaces the local sums in grad_input
+  const AffineGradients* all_sums = nullptr;  // over all ranks; if present, grad_input uses these
 
   View grad_input;
   ChannelArray grad_weight, grad_bias;
   ChannelArray grad_slope;  // per channel, even where the channels share a slope
-  AffineGradients* local = nullptr;
+  AffineGradients* own_sums = nullptr;
 
   CN_INLINE bool needs_products() const {
-    return grad_weight || local || (grad_input && mode.batch_statistics && !joined);
+    return grad_weight || own_sums || (grad_input && mode.batch_statistics && !all_sums);
   }
   CN_INLINE bool reduces() const { return needs_products() || grad_bias || grad_slope; }
   CN_INLINE Saved read_by_reduce() const { return reading(needs_products()); }
@@ -89,6 +91,14 @@ struct BackwardJob {
     if (parameters.activated) return saved_is_output ? Saved::kOutput : Saved::kInput;
     return needs_sample ? Saved::kLinear : Saved::kNothing;
   }
+};
+
+// Moves the running statistics after a forward that left them alone.
+struct UpdateJob {
+  int64_t channels;
+  const Statistics* statistics;
+  RunningStatistics running;
+  UpdateRule rule;
 };
 
 // Asks whether backward could work from an output of this dtype.

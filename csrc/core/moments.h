@@ -1,4 +1,5 @@
-// Mean and scatter in float64: summed around a pivot within a tile, merged across tiles and ranks.
+// Mean and M2, the sum of squared deviations, in float64: summed around a pivot within a tile,
+// merged across tiles and ranks.
 #pragma once
 
 #include "core/mat2.h"
@@ -7,7 +8,7 @@
 namespace complexnorm {
 
 // Sums over the offsets of samples from a pivot. With one of the samples as the pivot, a large mean
-// does not cancel, and a constant channel has a scatter of exactly zero.
+// does not cancel, and a constant channel has an M2 of exactly zero.
 template <class T>
 struct OffsetSums {
   Vec2<T> first;
@@ -26,7 +27,7 @@ CN_INLINE void accumulate(OffsetSums<T>& sums, const Vec2<T>& offset) {
 struct Moments {
   double count;
   Vec2<double> mean;
-  Sym2<double> scatter;  // sum of (x - mean)(x - mean)^T
+  Sym2<double> m2;  // sum of (x - mean)(x - mean)^T
 };
 
 // `count` must be positive.
@@ -43,7 +44,7 @@ CN_INLINE Moments merge(const Moments& a, const Moments& b) {
   const double count = a.count + b.count;
   const double share = b.count / count;
   const Vec2<double> gap = b.mean - a.mean;
-  return {count, a.mean + share * gap, a.scatter + b.scatter + (a.count * share) * outer(gap)};
+  return {count, a.mean + share * gap, a.m2 + b.m2 + (a.count * share) * outer(gap)};
 }
 
 }  // namespace complexnorm

@@ -1,10 +1,8 @@
-// From moments or running statistics to the whitening matrix, in float64.
+// From a batch's moments to the whitening matrix, in float64.
 #pragma once
 
 #include <cmath>
-#include <cstdint>
 
-#include "core/channel_array.h"
 #include "core/mat2.h"
 #include "core/moments.h"
 
@@ -36,55 +34,19 @@ CN_INLINE Mat2<double> inverse_root(const Mat2<double>& v, double eps, double fl
   return (1 / (s * t)) * Mat2<double>{d + eps + s, -b, -b, a + eps + s};
 }
 
-// What the scatter of `count` samples is divided by. Never zero, even for a lone sample.
+// What the M2 of `count` samples is divided by. Never zero, even for a lone sample.
 CN_INLINE double degrees_of_freedom(double count, int correction) {
   return at_least(count - correction, 1);
 }
 
 CN_INLINE Statistics batch_statistics(const Moments& moments, double eps, bool whiten,
                                       int correction) {
-  const Sym2<double>& s = moments.scatter;
+  const Sym2<double>& s = moments.m2;
   const double cross = whiten ? s.xy : 0;
-  const Mat2<double> scatter{s.xx, cross, cross, s.yy};
-  const Mat2<double> used = (1 / degrees_of_freedom(moments.count, correction)) * scatter;
-  return {moments.count, moments.mean, (1 / degrees_of_freedom(moments.count, 0)) * scatter,
+  const Mat2<double> m2{s.xx, cross, cross, s.yy};
+  const Mat2<double> used = (1 / degrees_of_freedom(moments.count, correction)) * m2;
+  return {moments.count, moments.mean, (1 / degrees_of_freedom(moments.count, 0)) * m2,
           inverse_root(used, eps, kFloat64Floor)};
-}
-
-struct RunningStatistics {
-  ChannelArray mean, covariance;
-
-  // The rest says how a batch enters them.
-  double momentum = 0;
-  ChannelArray momentum_tensor;  // if present, it replaces `momentum`
-  int correction = 1;
-  double eps = 0;              // some other libraries store the covariance with eps in it
-  int64_t* counter = nullptr;  // of batches
-};
-
-CN_INLINE Statistics global_statistics(const RunningStatistics& running, int64_t channel,
-                                       double eps, bool whiten) {
-  Mat2<double> v = running.covariance.matrix(channel);
-  v.xy = v.yx = whiten ? (v.xy + v.yx) / 2 : 0;
-  const double floor = running.covariance.dtype == DType::kFloat64 ? kFloat64Floor : kFloat32Floor;
-  return {0, running.mean.vector(channel), v, inverse_root(v, eps, floor)};
-}
-
-// Leaves the channel as it was unless every new value is finite in its stored dtype.
-CN_INLINE void update(const RunningStatistics& running, int64_t channel, const Statistics& batch) {
-  if (batch.count < 2) return;
-  if (channel == 0 && running.counter) ++*running.counter;
-  const double f = running.momentum_tensor ? running.momentum_tensor.get(0) : running.momentum;
-  const double unbias = batch.count / (batch.count - running.correction);
-  const Vec2<double> mean = (1 - f) * running.mean.vector(channel) + f * batch.mean;
-  const Mat2<double> v = (1 - f) * running.covariance.matrix(channel) +
-                         (f * unbias) * (batch.covariance + diagonal(running.eps, running.eps));
-  const ChannelArray& stored = running.covariance;
-  if (running.mean.holds(mean.re) && running.mean.holds(mean.im) && stored.holds(v.xx) &&
-      stored.holds(v.xy) && stored.holds(v.yx) && stored.holds(v.yy)) {
-    running.mean.set(channel, mean);
-    stored.set(channel, v);
-  }
 }
 
 }  // namespace complexnorm

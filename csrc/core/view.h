@@ -1,4 +1,4 @@
-// How kernels see activations. Every input form maps onto a Geometry and one View per tensor.
+// How kernels see complex tensors. Every input form maps onto a Geometry and one View per tensor.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace complexnorm {
 // channels * inner samples as columns. Longer planes may be any distance apart.
 constexpr int64_t kShortPlane = 64;
 
-// What all activations of one call share. Samples are indexed (outer, channel, inner), and the
+// What all tensors of one call share. Samples are indexed (outer, channel, inner), and the
 // `inner` samples of a plane are adjacent. Channels-last data has inner == 1.
 struct Geometry {
   int64_t outer, channels, inner;

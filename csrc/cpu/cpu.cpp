@@ -1,6 +1,6 @@
 #include "cpu/cpu.h"
 
-#include "core/coefficients.h"
+#include "core/finish.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
@@ -103,6 +103,15 @@ void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
   run_phases<BackwardPhases>(job, pool, scratch);
+}
+
+void run(const UpdateJob& job) {
+  if (job.channels == 0 || !can_update(job.statistics[0])) return;
+  bool all_stored = true;
+  for (int64_t c = 0; c < job.channels; ++c) {
+    all_stored &= update(job.running, job.rule, c, job.statistics[c]);
+  }
+  job.rule.count_batch(all_stored);
 }
 
 void run(const InvertibilityJob& job) {

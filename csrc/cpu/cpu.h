@@ -19,6 +19,7 @@ struct ThreadPool {
 void run(const MomentsJob& job, const ThreadPool& pool, ScratchGuard& scratch);
 void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch);
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch);
+void run(const UpdateJob& job);
 void run(const InvertibilityJob& job);
 
 }  // namespace complexnorm::cpu

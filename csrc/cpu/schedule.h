@@ -45,23 +45,23 @@ class Schedule {
   static constexpr int64_t kLeastParallelSamples = 1 << 14;
 
   void run_wave() const {
-    const int64_t groups = ceil_div(wave_.count, tiling_.group());
+    const int64_t ranges = ceil_div(wave_.count, tiling_.block_channels());
     const bool is_small =
         wave_.count * tiling_.geometry().samples_per_channel() < kLeastParallelSamples;
-    const int64_t longest_share = ceil_div(groups, pool_.threads) * tiling_.group();
+    const int64_t longest_share = ceil_div(ranges, pool_.threads) * tiling_.block_channels();
     const bool is_balanced = 7 * longest_share * pool_.threads <= 8 * wave_.count;
     if (is_small || pool_.threads == 1) {
-      for (int64_t i = 0; i < groups; ++i) run_group(group(i));
+      for (int64_t i = 0; i < ranges; ++i) run_range(range(i));
     } else if (is_balanced || tiling_.tiles() == 1) {
-      parallel_for(groups, [&](int64_t i) { run_group(group(i)); });
+      parallel_for(ranges, [&](int64_t i) { run_range(range(i)); });
     } else {
-      run_spread(groups);
+      run_spread(ranges);
     }
   }
 
   // One thread runs the phases back to back. It applies in reverse, starting with the blocks that
   // are most likely to be still in its cache.
-  void run_group(ChannelRange channels) const {
+  void run_range(ChannelRange channels) const {
     prepare(channels);
     for (int64_t tile = 0; tile < tiling_.tiles(); ++tile) reduce(channels, tile);
     finish(channels);
@@ -71,16 +71,16 @@ class Schedule {
   }
 
   // Channels are too few to go round, so threads share their tiles.
-  void run_spread(int64_t groups) const {
-    const int64_t tasks = groups * tiling_.tiles();
+  void run_spread(int64_t ranges) const {
+    const int64_t tasks = ranges * tiling_.tiles();
     prepare(wave_);
     if (phases_.reduces()) {
-      parallel_for(tasks, [&](int64_t i) { reduce(group(i % groups), i / groups); });
+      parallel_for(tasks, [&](int64_t i) { reduce(range(i % ranges), i / ranges); });
     }
     finish(wave_);
     if (phases_.applies()) {
       parallel_for(
-          tasks, [&](int64_t i) { apply(group(i % groups), i / groups); }, apply_direction());
+          tasks, [&](int64_t i) { apply(range(i % ranges), i / ranges); }, apply_direction());
     }
   }
 
@@ -119,9 +119,9 @@ class Schedule {
     return phases_.reduces() ? Direction::kDescending : Direction::kAscending;
   }
 
-  ChannelRange group(int64_t index) const {
-    const int64_t skipped = index * tiling_.group();
-    return {wave_.first + skipped, std::min(tiling_.group(), wave_.count - skipped)};
+  ChannelRange range(int64_t index) const {
+    const int64_t skipped = index * tiling_.block_channels();
+    return {wave_.first + skipped, std::min(tiling_.block_channels(), wave_.count - skipped)};
   }
 
   Sum* sums(int64_t c, int64_t tile) const { return sums_ + tile * wave_.count + c - wave_.first; }

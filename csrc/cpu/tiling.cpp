@@ -23,8 +23,8 @@ Tiling::Tiling(const Geometry& geometry)
       order_(geometry.inner < kWidestVector ? Order::kColumns : Order::kPlanes) {
   order_ == Order::kPlanes ? cut_planes() : cut_columns();
   blocks_ = ceil_div(geometry.outer, block_rows_) * pieces_;
-  const int64_t groups = ceil_div(geometry.channels, group_);
-  tiles_ = std::max<int64_t>(1, std::min(blocks_, ceil_div(kTasksWanted, groups)));
+  const int64_t ranges = ceil_div(geometry.channels, block_channels_);
+  tiles_ = std::max<int64_t>(1, std::min(blocks_, ceil_div(kTasksWanted, ranges)));
 }
 
 void Tiling::cut_planes() {
@@ -36,7 +36,7 @@ void Tiling::cut_planes() {
 }
 
 void Tiling::cut_columns() {
-  group_ = kMaxColumns / geometry_.inner;
+  block_channels_ = kMaxColumns / geometry_.inner;
   const int64_t width = geometry_.channels * geometry_.inner;
   if (geometry_.dense_rows) {
     const int64_t fills_vectors = kWidestVector / std::gcd(width, kWidestVector);

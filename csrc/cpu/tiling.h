@@ -23,7 +23,7 @@ class Tiling {
   const Geometry& geometry() const { return geometry_; }
   Order order() const { return order_; }
   // The most channels that one block may span.
-  int64_t group() const { return group_; }
+  int64_t block_channels() const { return block_channels_; }
   // A channel's blocks form this many tiles. Each tile has a partial sum, and may have a thread.
   int64_t tiles() const { return tiles_; }
 
@@ -67,7 +67,7 @@ class Tiling {
 
   Geometry geometry_;
   Order order_;
-  int64_t group_ = 1;
+  int64_t block_channels_ = 1;
   int64_t block_rows_ = 1;
   int64_t pieces_ = 1, piece_ = 0;  // a long plane is cut into pieces of this length
   int64_t fold_ = 1;                // narrow rows are laid side by side to fill the vectors

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     // Without an activation the slope is 1.
     const auto results =
         encode_each<F>([&](int i) { return forward_sample<true>(map, F::decode(samples[0][i])); });
-    y.store(place, F::pack(order.trade(results)));
+    y.store(place, F::pack(order.warp_transpose(results)));
   });
 }
 
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                                                       F::decode(samples[1][i]));
       });
     });
-    dx.store(place, F::pack(order.trade(results)));
+    dx.store(place, F::pack(order.warp_transpose(results)));
   });
 }
 

@@ -22,10 +22,11 @@ class Columns {
   using Format = F;
   static constexpr bool kOneChannel = false;
 
-  CN_DEVICE Columns(const Wave& wave, unsigned block) : wave_(wave), split_(block / wave.groups) {
+  CN_DEVICE Columns(const Wave& wave, unsigned block)
+      : wave_(wave), split_(block / wave.blocks_across) {
     const Tiling& tiling = wave.tiling;
     first_row_ = int64_t{split_} * tiling.block_rows;
-    first_column_ = wave.first_block_column() + int64_t{block % wave.groups} * width();
+    first_column_ = wave.first_block_column() + int64_t{block % wave.blocks_across} * width();
     rows_ = int(smaller<int64_t>(tiling.block_rows, tiling.geometry.outer - first_row_));
     begin_ = int(clamp<int64_t>(wave.first_column() - first_column_, 0, width()));
     end_ = int(smaller<int64_t>(wave.end_column() - first_column_, width()));
@@ -44,7 +45,7 @@ class Columns {
     return {view, first_row_ * view.outer_stride + first_column_ * F::kStep};
   }
 
-  // The same in all threads of the block, as trade() needs.
+  // The same in all threads of the block, as warp_transpose() needs.
   CN_DEVICE bool done() const { return rows_done_ >= rows_; }
 
   CN_DEVICE Place next(const Operand<F>&) {
@@ -56,7 +57,7 @@ class Columns {
   }
 
   // Transposes, by swapping the off-diagonal quarters of ever larger squares. Its own inverse.
-  CN_DEVICE typename F::Samples trade(typename F::Samples samples) const {
+  CN_DEVICE typename F::Samples warp_transpose(typename F::Samples samples) const {
     CN_UNROLL
     for (int half = 1; half < F::kPack; half *= 2) {
       const bool is_lower = row_in_square() & half;

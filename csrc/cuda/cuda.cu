@@ -9,7 +9,8 @@
 namespace complexnorm::cuda {
 namespace {
 
-// Keeps every grid below CUDA's limit of 2^31 - 1 blocks. So many channels are never split.
+// Keeps every grid below CUDA's limit of 2^31 - 1 blocks: with this many channels, each one
+// gets a single block.
 constexpr int64_t kMostChannelsPerWave = 1 << 30;
 
 // Calls run_wave(wave, sums, maps) on as many channels at a time as the scratch limit allows.

@@ -15,6 +15,7 @@ namespace complexnorm::cuda {
 void run(const MomentsJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+void run(const UpdateJob& job, cudaStream_t stream);
 void run(const InvertibilityJob& job, cudaStream_t stream);
 
 // What the kernels were compiled for, in ascending order: 80 for compute capability 8.0.

@@ -1,5 +1,5 @@
 // The reduce phase of backward: each block's sums of the gradient and of its products.
-#include "core/coefficients.h"
+#include "core/finish.h"
 #include "core/pointwise.h"
 #include "cuda/order.cuh"
 #include "cuda/phases.h"
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   static_assert(kTermsPerFlush % F::kPack == 0);
   Order order(wave, blockIdx.x);
   // Every block derives this for itself, which saves a launch.
-  const Recovery<Real>& way_back =
+  const Recovery<Real>& to_forward =
       share_per_channel(order, [&](int64_t c) { return recovery<Real>(job, c); });
 
   __shared__ GradientSums<double> cells[kThreads];
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                     for (int i = 0; i < F::kPack; ++i) {
                       if (!contains(place.owned, i)) continue;
                       spare_registers<F>();
-                      accumulate<decltype(saved)::value>(recent, way_back, F::decode(samples[0][i]),
-                                                         F::decode(samples[1][i]));
+                      accumulate<decltype(saved)::value>(
+                          recent, to_forward, F::decode(samples[0][i]), F::decode(samples[1][i]));
                     }
                   });
                   if (std::is_same_v<Real, float> && (terms += F::kPack) == kTermsPerFlush) flush();

@@ -7,7 +7,8 @@
 //   pivot()                 a sample of the block's first row, the same for all that share a sum
 //   operand(view)           the block's window on a tensor
 //   next(operand), done()   the thread's packs, on that operand's vector boundaries; then empty
-//   trade(samples)          from those that a thread loads to those that it works on, and back
+//   warp_transpose(samples)          from those that a thread loads to those that it works on, and
+//   back
 #pragma once
 
 #include <type_traits>
@@ -45,7 +46,7 @@ CN_DEVICE void for_each_pack(Order& order, const Operand<F>& aligned_to,
     for (int i = 0; i < kPacks; ++i) {
       typename F::Samples samples[kInputs];
       CN_UNROLL
-      for (int k = 0; k < kInputs; ++k) samples[k] = order.trade(F::unpack(packed[i][k]));
+      for (int k = 0; k < kInputs; ++k) samples[k] = order.warp_transpose(F::unpack(packed[i][k]));
       visit(places[i], samples);
     }
   }

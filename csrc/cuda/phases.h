@@ -16,7 +16,7 @@ template <class Real>
 void reduce(const Wave& wave, const BackwardJob& job, GradientSums<double>* sums,
             cudaStream_t stream);
 
-// coefficients.cu. `sums` is null if nothing was reduced.
+// finish.cu. `sums` is null if nothing was reduced.
 void finish(const Wave& wave, const MomentsJob& job, const Moments* sums, cudaStream_t stream);
 template <class Real>
 void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, ForwardMap<Real>* maps,

@@ -24,7 +24,7 @@ class Planes {
   static constexpr bool kOneChannel = true;
 
   CN_DEVICE Planes(const Wave& wave, unsigned block)
-      : wave_(wave), group_(block % wave.groups), split_(block / wave.groups) {
+      : wave_(wave), place_across_(block % wave.blocks_across), split_(block / wave.blocks_across) {
     const Tiling& tiling = wave.tiling;
     first_row_ = int64_t{split_ / tiling.pieces} * tiling.block_rows;
     first_sample_ = int64_t{split_ % tiling.pieces} * packs() * F::kPack;
@@ -35,7 +35,7 @@ class Planes {
     pack_ = threadIdx.x % packs();
   }
 
-  CN_DEVICE int64_t channel() const { return wave_.first + group_; }
+  CN_DEVICE int64_t channel() const { return wave_.first + place_across_; }
   CN_DEVICE int width() const { return 1; }
   CN_DEVICE bool reports() const { return threadIdx.x == 0; }
   CN_DEVICE int64_t sum_index() const { return wave_.sum_index(channel(), split_); }
@@ -49,7 +49,9 @@ class Planes {
   CN_DEVICE bool done() const { return row_ >= rows_; }
 
   CN_DEVICE Place next(const Operand<F>& aligned_to) {
-    // Planes of whole packs have no spare pack to shift into. They are aligned, bar odd views.
+    // If the plane's length is a multiple of the pack's, every plane starts aligned, unless the
+    // view itself starts at an odd offset. The tiling then has no room for a partial pack at each
+    // end.
     const int may_shift = wave_.tiling.geometry.inner % F::kPack == 0 ? 0 : ~0;
     const int start = int(pack_) * F::kPack - (aligned_to.misalignment(row_) & may_shift);
     const Mask mask = done() ? 0 : mask_of<F::kPack>(begin_ - start, end_ - start);
@@ -64,13 +66,15 @@ class Planes {
   }
 
   // A thread works on the samples that it loads.
-  CN_DEVICE typename F::Samples trade(const typename F::Samples& samples) const { return samples; }
+  CN_DEVICE typename F::Samples warp_transpose(const typename F::Samples& samples) const {
+    return samples;
+  }
 
  private:
   CN_DEVICE unsigned packs() const { return wave_.tiling.block_packs; }
 
   const Wave& wave_;
-  const unsigned group_, split_;
+  const unsigned place_across_, split_;
   int64_t first_row_, first_sample_;  // the block's corner
   unsigned rows_;
   int begin_, end_;      // the samples of the plane that it can reach

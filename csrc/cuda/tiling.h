@@ -36,7 +36,7 @@ struct Tiling {
  private:
   void cut_planes();
   void cut_columns();
-  void cut_rows(int64_t parts);
+  void cut_rows(int64_t splits);
 };
 
 // The channels that one round of launches works on: all of them, unless scratch is limited.
@@ -54,14 +54,14 @@ struct Wave {
     return k * count + channel - first;
   }
 
-  // Blocks are numbered by split, then by group. A group is a channel or `width` columns.
-  unsigned groups, blocks;
+  // Blocks that lie side by side, each on one channel or on `width` columns, have adjacent numbers.
+  unsigned blocks_across, blocks;
 };
 
 Wave make_wave(const Tiling& tiling, int64_t first, int64_t count);
 
 // The least power of two that is at least n, or `most`.
-int power_of_two_above(int64_t n, int most);
+int power_of_two_at_least(int64_t n, int most);
 
 // std::min and std::clamp are not device functions.
 template <class T>

@@ -1,17 +1,19 @@
 """Complex batch normalisation for PyTorch, on fused CPU and CUDA kernels."""
 
-from . import _native, compat, ops, scratch
-from ._compat.conversion import convert
-from ._info import build_info
-from ._modules import (
+from . import _collectives, _sync_conversion, compat, ops, scratch  # noqa: F401
+from ._convert.conversion import convert
+from ._kernels import loader as _loader
+from ._kernels.info import build_info
+from ._layers.batch_norm import (
     ComplexBatchNorm,
     ComplexBatchNorm1d,
     ComplexBatchNorm2d,
     ComplexBatchNorm3d,
     SyncComplexBatchNorm,
 )
-from ._sync_conversion import convert_sync_batchnorm, revert_sync_batchnorm
-from ._update_bn import update_bn
+from ._routes import registration as _registration
+from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
+from ._tools.update_bn import update_bn
 
 __all__ = [
     "ComplexBatchNorm",
@@ -30,4 +32,5 @@ __all__ = [
 ]
 
 # Saved programs that embed the ops can then be loaded after a bare import.
-_native.load_installed()
+_registration.register()
+_loader.load_installed()

@@ -5,26 +5,27 @@ import sys
 
 import torch
 
-from . import _info, _native, _self_check
-from ._build import settings
+from ._build import variables
 from ._build.toolchain import BuildError, NoToolkitError
+from ._kernels import info, loader
+from ._tools import self_check
 
 
 def _check() -> bool:
     if torch.cuda.is_available():
-        _native.binary("cuda")  # under JIT, so that the report shows what the check will run
-    for key, value in _info.build_info().items():
+        loader.binary("cuda")  # under JIT, so that the report shows what the check will run
+    for key, value in info.build_info().items():
         print(f"{key}: {value}")
-    return _self_check.run()
+    return self_check.run()
 
 
 def _build() -> bool:
     for device_type in ("cpu", "cuda"):
         try:
-            module = _native.build(device_type)
+            module = loader.build(device_type)
         except NoToolkitError as error:
             # Many machines have a CUDA build of torch and no use for it.
-            if settings.cuda_required() or torch.cuda.is_available():
+            if variables.cuda_required() or torch.cuda.is_available():
                 raise
             print(f"{device_type}: not built. {error}")
         else:

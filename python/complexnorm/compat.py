@@ -1,9 +1,9 @@
 """Drop-in replacements for other libraries' complex batch norms."""
 
-from ._compat.building import drop_in, names
-from ._compat.layer import DropIn as _DropIn
-from ._compat.split import Part as _Part
-from ._compat.split import SplitDropIn as _SplitDropIn
+from ._drop_ins.building import drop_in, names
+from ._drop_ins.layer import DropIn as _DropIn
+from ._drop_ins.split import Part as _Part
+from ._drop_ins.split import SplitDropIn as _SplitDropIn
 
 __all__ = ["drop_in", "names"]
 

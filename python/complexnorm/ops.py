@@ -1,5 +1,5 @@
 """The functional interface."""
 
-from ._functional import complex_batch_norm
+from ._routes.functional import complex_batch_norm
 
 __all__ = ["complex_batch_norm"]

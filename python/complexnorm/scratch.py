@@ -1,5 +1,5 @@
 """The temporary memory that the kernels use during a call."""
 
-from ._scratch import reset_peak, set_limit, stats
+from ._kernels.scratch import reset_peak, set_limit, stats
 
 __all__ = ["reset_peak", "set_limit", "stats"]

@@ -5,10 +5,12 @@ CUDA_VENV ?= .venv-cuda
 .PHONY: test-cuda test-cuda-full check-gpu cuda-tools
 
 # The tests that exercise kernels through the `device` fixture.
-KERNEL_TESTS := tests/cuda/test_paths.py $(addprefix tests/test_,$(addsuffix .py, \
-	accuracy gradients layouts inplace running_statistics raw_ops))
-MORE_KERNEL_TESTS := tests/test_determinism.py tests/test_scratch.py tests/test_modules.py
-GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/test_compile.py
+KERNEL_TESTS := tests/cuda/test_paths.py tests/routes/test_inplace.py \
+	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings)
+MORE_KERNEL_TESTS := tests/kernels/test_determinism.py tests/kernels/test_scratch.py \
+	tests/layers/test_modules.py
+GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/routes/test_compile.py \
+	tests/routes/test_choice.py tests/routes/test_watchers.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python
 ON_EMULATOR := PYTHONPATH=$(CURDIR)/build/emulated $(CUDA_RUN) -m pytest --emulated
@@ -26,7 +28,7 @@ test-cuda: cuda-tools
 	COMPLEXNORM_CUDA=1 $(CUDA_RUN) setup.py --quiet build -b build/cuda --build-lib build/cuda/package
 	PYTHONPATH=$(CURDIR)/build/cuda/package $(CUDA_RUN) -m pytest $(ARGS) \
 		tests/cuda/test_binary.py tests/cuda/test_machine_code.py
-	$(CUDA_RUN) tests/cuda/emulation.py build/emulated
+	$(CUDA_RUN) -m tests.cuda.emulation build/emulated
 	$(ON_EMULATOR) $(ARGS) \
 		tests/cuda/test_emulator.py tests/cuda/test_traffic.py $(KERNEL_TESTS)
 
@@ -45,4 +47,4 @@ check-gpu: PATH := $(patsubst $(abspath $(VENV))/bin:%,%,$(PATH))
 check-gpu: CHECK_RUN := $(PYTHON)
 endif
 check-gpu:
-	@PYTHONPATH=tests $(CHECK_RUN) -m gpu_check $(ARGS) $(GPU_TESTS)
+	@$(CHECK_RUN) -m tests.gpu_check $(ARGS) $(GPU_TESTS)

@@ -1,7 +1,8 @@
 """Builds the emulator, and reads its log.
 
-`python emulation.py FOLDER` makes FOLDER/complexnorm: the package, with the emulated CUDA kernels
-in place of the CPU ones. With FOLDER on PYTHONPATH, any test of CPU tensors runs on the emulator.
+`python -m tests.cuda.emulation FOLDER` makes FOLDER/complexnorm: the package, with the emulated
+CUDA kernels in place of the CPU ones. With FOLDER on PYTHONPATH, any test of CPU tensors runs on
+the emulator, by the same route as on a GPU.
 """
 
 import ctypes
@@ -18,8 +19,8 @@ import ninja
 import pybind11
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths, library_paths
 
-from complexnorm import _native
-from complexnorm._build import cuda_toolkit, jobs, recipe, toolchain
+from complexnorm._build import cuda_toolkit, parallelism, recipe, toolchain
+from complexnorm._kernels import loader
 
 ROOT = Path(__file__).resolve().parents[2]
 EMULATOR = ROOT / "tests/cuda/emulator"
@@ -79,7 +80,7 @@ def build_library(library, sources, csrc=ROOT / "csrc", link_flags=()):
                 variables={"flags": shlex.join(own)},
             )
         writer.build(library.name, "link", objects)
-    command = [Path(ninja.BIN_DIR, "ninja"), "--quiet", f"-j{jobs.job_count()}"]
+    command = [Path(ninja.BIN_DIR, "ninja"), "--quiet", f"-j{parallelism.job_count()}"]
     subprocess.run(command, cwd=folder, check=True)
     return library
 
@@ -121,7 +122,7 @@ class Launch(NamedTuple):
 
 @functools.cache
 def _take_launches():
-    function = ctypes.CDLL(_native.binary("cpu").__file__).take_launches
+    function = ctypes.CDLL(loader.binary("cpu").__file__).take_launches
     function.restype = ctypes.c_char_p
     return function
 

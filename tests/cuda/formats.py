@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from complexnorm import ops
-from support import oracle
-from support.forms import as_leaf, layout_of, map_parts, parts_of, to_form
+from tests.support import oracle
+from tests.support.forms import as_leaf, layout_of, map_parts, parts_of, to_form
 
 # Interleaved and split storage of each dtype.
 FORMATS = list(

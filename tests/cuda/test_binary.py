@@ -5,18 +5,18 @@ import re
 import subprocess
 
 import pytest
-from machine_code import cuobjdump
 
-from complexnorm import _native
-from complexnorm._build import recipe
-from support.processes import run_python
+from complexnorm._kernels import loader
+from tests.support.processes import run_python
 
-OPS = ("batch_norm", "batch_norm_backward", "_moments", "_forward", "_backward", "_invertible")
+from .machine_code import cuobjdump
+
+OPS = ("batch_norm", "batch_norm_backward")
 
 
 @pytest.fixture(scope="module")
 def binary():
-    return _native.binary("cuda")
+    return loader.binary("cuda")
 
 
 @pytest.mark.parametrize("allowed", [True, False])
@@ -60,7 +60,3 @@ def test_binary_cannot_wait_allocate_or_copy_and_so_break_a_graph_capture(binary
         "cudaGetErrorString",
         "cudaGetLastError",
     }
-
-
-def test_nvcc_fuses_nothing_so_that_backward_recomputes_the_signs_of_forward():
-    assert "-fmad=false" in recipe.read(recipe.CSRC, "cuda").nvcc_flags

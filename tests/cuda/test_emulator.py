@@ -3,9 +3,10 @@
 import ctypes
 from typing import NamedTuple
 
-import emulation
 import pytest
 import torch
+
+from . import emulation
 
 COUNT = 128  # as in emulator/faulty_kernels.cu
 FAULTS = {

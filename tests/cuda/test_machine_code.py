@@ -1,9 +1,10 @@
 """The compiled kernels have the shape that reaching the memory roofline needs."""
 
-import machine_code
 import pytest
 
-from complexnorm import _native
+from complexnorm._kernels import loader
+
+from . import machine_code
 
 # For each pass: whether it stores samples.
 PASSES = {
@@ -26,7 +27,7 @@ def architecture(request):
 
 @pytest.fixture(scope="module")
 def kernels(architecture):
-    return machine_code.kernels(_native.binary("cuda").__file__, architecture)
+    return machine_code.kernels(loader.binary("cuda").__file__, architecture)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,9 @@ import shutil
 import subprocess
 import sys
 
-import emulation
 import pytest
+
+from . import emulation
 
 pytestmark = pytest.mark.slow
 
@@ -32,9 +33,9 @@ BOUNDS = [
     ("columns.cuh", "(0, rows_ - (", "(0, rows_ + 1 - ("),
     ("operand.cuh", "(address) % kVectorBytes == 0", "(address) % 8 == 0"),
     ("operand.cuh", "row * view_.outer_stride", "row * unsigned(view_.outer_stride)"),
-    ("coefficients.cu", "channel < wave.first + wave.count", "channel <= wave.first + wave.count"),
-    ("coefficients.cu", "k < per_channel", "k <= per_channel"),
-    ("coefficients.cu", "c < job.channels", "c <= job.channels"),
+    ("finish.cu", "channel < wave.first + wave.count", "channel <= wave.first + wave.count"),
+    ("finish.cu", "k < per_channel", "k <= per_channel"),
+    ("all_channels.cu", "c < channels", "c <= channels"),
 ]
 
 
@@ -44,15 +45,11 @@ def copy_if_changed(source, target):
         shutil.copyfile(source, target)
 
 
-@pytest.mark.parametrize(("name", "code", "mutated"), BARRIERS + BOUNDS)
-def test_mutant_is_caught(name, code, mutated):
+def run_tests_on_copy(mutate):
     csrc = FOLDER / "csrc"
     shutil.copytree(CSRC, csrc, dirs_exist_ok=True, copy_function=copy_if_changed)
-    path = csrc / "cuda" / name
-    assert path.read_text().count(code) == 1
-    path.write_text(path.read_text().replace(code, mutated))
+    mutate(csrc / "cuda")
     emulation.build_package(FOLDER, csrc)
-
     command = [
         sys.executable,
         "-m",
@@ -64,8 +61,23 @@ def test_mutant_is_caught(name, code, mutated):
         "tests/cuda/test_paths.py",
     ]
     environment = {**os.environ, "PYTHONPATH": str(FOLDER)}
-    result = subprocess.run(
+    return subprocess.run(
         command, cwd=emulation.ROOT, env=environment, capture_output=True, text=True
     )
+
+
+def test_a_copy_without_mutation_passes():
+    result = run_tests_on_copy(lambda folder: None)
+    assert result.returncode == pytest.ExitCode.OK, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("name", "code", "mutated"), BARRIERS + BOUNDS)
+def test_mutant_is_caught(name, code, mutated):
+    def mutate(folder):
+        text = (folder / name).read_text()
+        assert text.count(code) == 1
+        (folder / name).write_text(text.replace(code, mutated))
+
+    result = run_tests_on_copy(mutate)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr
     print(re.findall(r"^E .*", result.stdout, re.MULTILINE)[0])

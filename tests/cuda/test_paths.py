@@ -5,13 +5,15 @@ import mmap
 
 import pytest
 import torch
-from formats import every_format, prepare_step, sample
-from test_layouts import check_against_oracle
 
 import complexnorm as cn
-from complexnorm import _eager
-from support import oracle
-from support.forms import map_parts, parts_of, to_complex
+from complexnorm._core.call import Gradients
+from complexnorm._kernels import launch
+from tests.kernels.test_layouts import check_against_oracle
+from tests.support import binding, oracle
+from tests.support.forms import map_parts, parts_of, to_complex
+
+from .formats import every_format, prepare_step, sample
 
 # A pack has 1 to 8 samples. A block has 256 threads, which take at least 8 packs each of planes,
 # or 16 each of at most 32 columns. Planes start at 16 samples.
@@ -27,9 +29,6 @@ SHAPES = {
     "groups of rows": (2051, 33),
     "tiny planes": (2051, 3, 15),
 }
-RAW = torch.ops.complexnorm
-NOTHING = (None,) * 4  # no parameters, or no gradients of them
-UNTRACKED = _eager._running_arguments(None)
 
 
 @every_format
@@ -49,14 +48,11 @@ def shifted(tensor, scalars):
 
 
 def check_raw_step(x, y, g, dx, form, dtype):
-    """Runs the ops that write into their arguments, so that outputs too may lie anywhere."""
+    """Calls the binding itself, so that outputs too may lie anywhere."""
     z = to_complex(x, form).requires_grad_()
-    statistics = z.new_empty((z.shape[1], 11), dtype=torch.float64)
-    mode = (True, True, 0, int(form == "last"), 1)
-    RAW._forward(parts_of(x), parts_of(y), statistics, *NOTHING, *UNTRACKED, None, 1e-5, *mode)
-    RAW._backward(
-        parts_of(g), parts_of(x), False, statistics, *NOTHING, None, parts_of(dx), *NOTHING, *mode
-    )
+    call = binding.call(x, form)
+    binding.forward(call, y)
+    binding.backward(call, g, Gradients(input=parts_of(dx)))
     expected = oracle.batch_norm(z)
     oracle.assert_close(to_complex(y, form), expected, dtype)
     oracle.assert_close(
@@ -146,8 +142,7 @@ def test_offsets_past_32_bits(shape, axis, device):
 @pytest.mark.slow
 def test_more_samples_in_a_channel_than_32_bits_can_count(device):
     plane, rows = sample((1, 1, 2**16), device, "last", torch.bfloat16), 2**16 + 1
-    moments = plane.new_empty((1, 6), dtype=torch.float64)
-    RAW._moments([plane.expand(rows, -1, -1, -1)], moments, 1, 1)
+    moments = binding.moments(plane.expand(rows, -1, -1, -1), "last")
     mean, cov = oracle.moments(to_complex(plane, "last"))
     assert moments[0, 0] == rows * 2**16
     oracle.assert_close(moments[:, 1:3], mean, torch.float64)
@@ -188,28 +183,16 @@ def test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
     y = oracle.batch_norm(x.requires_grad_(), **state, negative_slope=0.25)
     dx, dweight, dbias = torch.autograd.grad(y, (x, weight, bias), g)
 
-    mode = (True, True, 0, 0, 1)
-    parameters = (weight.detach(), bias.detach(), None, 0.25)
     xs, gs = x.detach().split(sizes), g.split(sizes)
     ys, dxs = ([torch.empty_like(part) for part in xs] for _ in range(2))
-    moments, sums, statistics = (weight.new_empty(2, shape[1], width) for width in (6, 6, 11))
-    saved = [([gs[rank]], [xs[rank]], False, statistics[rank], *parameters) for rank in (0, 1)]
+    calls = [binding.call(part, weight=weight, bias=bias, negative_slope=0.25) for part in xs]
+    gathered = torch.cat([binding.moments(part) for part in xs])
+    sums = weight.new_empty(2, shape[1], 6)
     for rank in (0, 1):
-        RAW._moments([xs[rank]], moments[rank], 0, 1)
+        binding.forward(calls[rank], ys[rank], gathered)
+        binding.backward(calls[rank], gs[rank], Gradients(), own_sums=sums[rank])
     for rank in (0, 1):
-        RAW._forward(
-            [xs[rank]],
-            [ys[rank]],
-            statistics[rank],
-            *parameters,
-            *UNTRACKED,
-            moments.flatten(0, 1),
-            1e-5,
-            *mode,
-        )
-        RAW._backward(*saved[rank], None, [], None, None, None, sums[rank], *mode)
-    for rank in (0, 1):
-        RAW._backward(*saved[rank], sums.sum(0), [dxs[rank]], *NOTHING, *mode)
+        binding.backward(calls[rank], gs[rank], Gradients((dxs[rank],)), all_sums=sums.sum(0))
 
     oracle.assert_close(torch.cat(ys), y, torch.float64)
     oracle.assert_close(torch.cat(dxs), dx, torch.float64)
@@ -222,6 +205,5 @@ def test_one_singular_weight_among_many_is_found(singular, device):
     weight = torch.eye(2, device=device).repeat(700, 1, 1)
     if singular is not None:
         weight[singular] = 1
-    x, flag = oracle.sample((2, 700), device), torch.empty((), dtype=torch.bool, device=device)
-    RAW._invertible([x], flag, weight, None, None, None, 0, 1)
-    assert flag.item() == (singular is None)
+    call = binding.call(oracle.sample((2, 700), device), weight=weight)
+    assert launch.is_invertible(call) == (singular is None)

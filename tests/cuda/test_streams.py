@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import complexnorm as cn
-from support import oracle
-from support.forms import channels_last
+from tests.support import oracle
+from tests.support.forms import channels_last
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

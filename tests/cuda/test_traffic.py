@@ -6,13 +6,14 @@ import math
 import subprocess
 
 import pytest
-import test_paths
 import torch
-from emulation import launches_of
-from formats import FORMATS, every_format, prepare_step
 
 import complexnorm as cn
-from complexnorm import _native
+from complexnorm._kernels import loader
+
+from . import test_paths
+from .emulation import launches_of
+from .formats import FORMATS, every_format, prepare_step
 
 SHAPES = {"planes": (4, 3, 257, 65), "narrow planes": (64, 8, 3, 12), "columns": (2048, 64)}
 
@@ -72,7 +73,7 @@ def test_few_channels_and_many_both_fill_a_large_card(shape):
 
 
 def compiled_kernels():
-    command = ["nm", "--dynamic", "--demangle", "--defined-only", _native.binary("cpu").__file__]
+    command = ["nm", "--dynamic", "--demangle", "--defined-only", loader.binary("cpu").__file__]
     symbols = (
         line.split(" ", 2) for line in subprocess.check_output(command, text=True).splitlines()
     )

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from support import oracle
+from tests.support import oracle
 
 pytestmark = pytest.mark.slow
 

@@ -11,16 +11,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import joined, own_chunk, run_ranks, summed
 from torch import nn
 
 import complexnorm as cn
-from complexnorm import _native
-from support import oracle
-from support.bounds import assert_within_bounds
-from support.forms import FORMS, as_leaf, layout_of, map_parts, parts_of, to_complex, to_form
-from support.hard_cases import hard_cases
-from support.state import assert_state_equal, snapshot
+from complexnorm._kernels import loader
+from tests.support import oracle
+from tests.support.bounds import assert_within_bounds
+from tests.support.forms import FORMS, as_leaf, layout_of, map_parts, parts_of, to_complex, to_form
+from tests.support.hard_cases import hard_cases
+from tests.support.state import assert_state_equal, snapshot
+from tests.support.watchers import WATCHERS, assert_as_in_eager_mode
+
+from .ranks import joined, own_chunk, run_ranks, summed
 
 CHUNKS = {
     2: [(1, 5), (0, 4), (4, 0), (1, 1), (0, 0)],
@@ -40,9 +42,9 @@ def check_chunks(x, sizes):
     if len(x) == 0:
         assert_state_equal(norm, before)
         return
-    assert norm.num_batches_tracked == 1
     mean, cov = oracle.moments(x, correction=1)
     storable = cov.float().isfinite().flatten(1).all(1)
+    assert norm.num_batches_tracked == storable.all()
     for name, exact in (("running_mean", mean), ("running_cov", cov)):
         oracle.assert_close(getattr(norm, name)[storable], exact[storable])
         assert torch.equal(getattr(norm, name)[~storable], before[name][~storable])
@@ -137,9 +139,33 @@ def check_copies_keep_their_subgroup():
         foreign[3 - dist.get_rank()](x)
 
 
+class Doubling(cn.ComplexBatchNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def check_subclass_is_synchronised_and_reverted():
+    sizes = [2] * dist.get_world_size()
+    norm, x = cn.convert_sync_batchnorm(Doubling(3)), oracle.sample((sum(sizes), 3, 4))
+    mine = own_chunk(x, sizes)
+    oracle.assert_close(norm(mine), 2 * own_chunk(oracle.layer_output(norm, x), sizes))
+    oracle.assert_close(cn.revert_sync_batchnorm(norm)(mine), 2 * oracle.layer_output(norm, mine))
+
+
+def check_watchers_see_the_same_gradients():
+    sizes = CHUNKS[dist.get_world_size()][0]
+    x = own_chunk(oracle.sample((sum(sizes), 3, 4)), sizes)
+    for watcher, inplace in itertools.product(WATCHERS.values(), (False, True)):
+        norm = cn.SyncComplexBatchNorm(3, activation=nn.PReLU(), inplace=inplace)
+        assert_as_in_eager_mode(watcher, oracle.randomize(norm), x)
+
+
 def check_everything():
-    for binaries in (_native._binaries, {"cpu": None}):  # the kernels, then the reference
-        with mock.patch.object(_native, "_binaries", binaries):
+    check_subclass_is_synchronised_and_reverted()
+    if dist.get_world_size() == 2:
+        check_watchers_see_the_same_gradients()
+    for binaries in (loader._binaries, {"cpu": None}):  # the kernels, then the reference
+        with mock.patch.object(loader, "_binaries", binaries):
             check_uneven_chunks()
             check_lone_sample_gives_the_bias()
             check_options_and_needs()

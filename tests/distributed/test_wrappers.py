@@ -4,13 +4,14 @@ import copy
 
 import torch
 import torch.distributed as dist
-from ranks import own_chunk, run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import complexnorm as cn
-from support import oracle
+from tests.support import oracle
+
+from .ranks import own_chunk, run_ranks
 
 CHUNKS = [(1, 5), (4, 2), (6, 0), (3, 3)]
 

@@ -10,7 +10,7 @@ FILES = {
     "pytest.ini": "[pytest]\nmarkers = cpu_kernels\npythonpath = {tests}",
     "conftest.py": """
 import pytest
-from support.selection import add_options, select
+from tests.support.selection import add_options, select
 def pytest_addoption(parser): add_options(parser)
 def pytest_collection_modifyitems(config, items): select(config, items)
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_cuda_and_reference_in_the_name(): pass
 @pytest.fixture
 def collect(tmp_path):
     for name, text in FILES.items():
-        (tmp_path / name).write_text(text.format(tests=Path(__file__).parents[1].as_posix()))
+        (tmp_path / name).write_text(text.format(tests=Path(__file__).parents[2].as_posix()))
 
     def run(*arguments):
         command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *arguments]

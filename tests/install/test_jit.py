@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from complexnorm._build import jobs, recipe
+from complexnorm._build import parallelism, recipe
 
 from . import scaffold
 
@@ -61,7 +61,7 @@ def test_the_build_says_so_once_and_falls_back_to_a_temporary_folder(cold_start)
 def test_a_budget_of_one_gigabyte_is_kept(cold_start):
     assert cold_start.compiler.most_at_once() == 1
     peak = max(event["peak"] for event in cold_start.compiler.events("end"))
-    assert 50e6 < peak < jobs.MEMORY_PER_JOB
+    assert 50e6 < peak < parallelism.MEMORY_PER_JOB
 
 
 def test_a_finished_build_needs_neither_compiler_nor_ninja(cold_start):

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from complexnorm import _native
 from complexnorm._build import jit, recipe
 from complexnorm._build.toolchain import BuildError
-from support.processes import run_python
+from complexnorm._kernels import loader
+from tests.support.processes import run_python
 
 from . import scaffold
 
@@ -22,12 +22,12 @@ from . import scaffold
 @pytest.fixture
 def cuda_torch(monkeypatch, tmp_path):
     """A CUDA build of torch, with only the CPU binary installed. Returns the CUDA one's place."""
-    cpu, cuda = _native.binary("cpu"), tmp_path / "_cuda.so"
-    monkeypatch.setattr(_native, "_TORCH", _native._TORCH._replace(cuda="99.0"))
-    monkeypatch.setattr(_native, "_binaries", {"cpu": cpu})
+    cpu, cuda = loader.binary("cpu"), tmp_path / "_cuda.so"
+    monkeypatch.setattr(loader, "_TORCH", loader._TORCH._replace(cuda="99.0"))
+    monkeypatch.setattr(loader, "_binaries", {"cpu": cpu})
     monkeypatch.delitem(sys.modules, "complexnorm._cuda", raising=False)
     monkeypatch.setattr(
-        _native,
+        loader,
         "_installed",
         lambda device_type: cpu.__file__ if device_type == "cpu" else cuda.exists() and cuda,
     )
@@ -43,22 +43,22 @@ def test_a_missing_cuda_binary_warns_once_and_says_how_to_get_it(
 ):
     monkeypatch.setenv("COMPLEXNORM_JIT", forced_jit)
     with pytest.warns(UserWarning, match=f"no CUDA kernels.*{cure}") as caught:
-        assert [_native.has_kernels(torch.device("cuda")) for _ in range(3)] == [False] * 3
+        assert [loader.has_kernels(torch.device("cuda")) for _ in range(3)] == [False] * 3
     assert len(caught) == 1
 
 
 def test_a_missing_cuda_binary_is_an_error_if_it_is_required(cuda_torch, monkeypatch):
     monkeypatch.setenv("COMPLEXNORM_CUDA", "1")
     with pytest.raises(BuildError, match=r"COMPLEXNORM_CUDA=1.*python -m complexnorm build"):
-        _native.binary("cuda")
+        loader.binary("cuda")
 
 
 @pytest.fixture
 def one_new_card_and_two_old(monkeypatch):
     current = []
     binary = SimpleNamespace(architectures=["sm_80"], covers_current_device=lambda: not current[-1])
-    monkeypatch.setattr(_native, "_binaries", {"cuda": binary})
-    monkeypatch.setattr(_native, "_covered_cards", {})
+    monkeypatch.setattr(loader, "_binaries", {"cuda": binary})
+    monkeypatch.setattr(loader, "_covered_cards", {})
     for name, answer in {
         "is_available": lambda: True,
         "device": lambda card: contextlib.nullcontext(current.append(card.index)),
@@ -71,7 +71,7 @@ def one_new_card_and_two_old(monkeypatch):
 
 def test_cards_that_the_binary_does_not_cover_warn_once(one_new_card_and_two_old):
     with pytest.warns(UserWarning, match=r"sm_80.*GTX 1080.*ARCH_LIST=6\.1") as caught:
-        answers = list(map(_native.has_kernels, 2 * one_new_card_and_two_old))
+        answers = list(map(loader.has_kernels, 2 * one_new_card_and_two_old))
     assert answers == 2 * [True, False, False]
     assert len(caught) == 1
 
@@ -79,23 +79,23 @@ def test_cards_that_the_binary_does_not_cover_warn_once(one_new_card_and_two_old
 def test_such_a_card_is_an_error_if_cuda_is_required(one_new_card_and_two_old, monkeypatch):
     monkeypatch.setenv("COMPLEXNORM_CUDA", "1")
     with pytest.raises(BuildError, match=r"GTX 1080.*COMPLEXNORM_CUDA=1"):
-        _native.has_kernels(one_new_card_and_two_old[1])
+        loader.has_kernels(one_new_card_and_two_old[1])
 
 
 def test_devices_that_cannot_or_must_not_have_kernels_get_no_warning(cuda_torch, monkeypatch):
     monkeypatch.setenv("COMPLEXNORM_CUDA", "0")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not any(_native.has_kernels(torch.device(name)) for name in ("cuda", "mps", "meta"))
+        assert not any(loader.has_kernels(torch.device(name)) for name in ("cuda", "mps", "meta"))
 
 
 def test_a_broken_cuda_binary_spares_the_cpu_and_fails_each_use_alike(cuda_torch):
     cuda_torch.write_text("not a library")
-    _native.load_installed()
-    assert _native.has_kernels(torch.device("cpu"))
+    loader.load_installed()
+    assert loader.has_kernels(torch.device("cpu"))
     for _ in range(2):
         with pytest.raises(ImportError, match="python -m complexnorm build") as caught:
-            _native.binary("cuda")
+            loader.binary("cuda")
         assert str(caught.value.__cause__) in str(caught.value)
 
 
@@ -111,11 +111,11 @@ def test_a_broken_cpu_binary_gives_the_loaders_error_and_the_cure(stand_in):
 
 
 def test_forced_jit_passes_over_the_installed_binary(monkeypatch):
-    monkeypatch.setattr(_native, "_installed", lambda device_type: "installed")
+    monkeypatch.setattr(loader, "_installed", lambda device_type: "installed")
     monkeypatch.setattr(jit.Target, "finished", lambda self: "cached")
-    assert list(_native._candidates("cpu")) == ["installed", "cached"]
+    assert list(loader._candidates("cpu")) == ["installed", "cached"]
     monkeypatch.setenv("COMPLEXNORM_JIT", "1")
-    assert list(_native._candidates("cpu")) == ["cached"]
+    assert list(loader._candidates("cpu")) == ["cached"]
 
 
 def test_a_checkout_without_a_compiler_names_the_cure_and_the_cure_works(stand_in):
@@ -134,7 +134,7 @@ def test_a_checkout_without_a_compiler_names_the_cure_and_the_cure_works(stand_i
 def test_a_bad_variable_is_named_at_import(name, monkeypatch):
     monkeypatch.setenv(f"COMPLEXNORM_{name}", "yes")
     with pytest.raises(ValueError, match=f"COMPLEXNORM_{name} must be .* got 'yes'"):
-        _native.load_installed()
+        loader.load_installed()
 
 
 def test_an_old_torch_is_named_at_import():
@@ -146,7 +146,7 @@ def test_a_child_forked_during_a_build_does_not_wait_for_its_parents_thread():
     building, forked = threading.Event(), threading.Event()
 
     def build():
-        with _native._lock:
+        with loader._lock:
             building.set()
             forked.wait()
 
@@ -155,7 +155,7 @@ def test_a_child_forked_during_a_build_does_not_wait_for_its_parents_thread():
     building.wait()
     child = os.fork()
     if child == 0:
-        os._exit(0 if _native._lock.acquire(blocking=False) else 1)
+        os._exit(0 if loader._lock.acquire(blocking=False) else 1)
     forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0

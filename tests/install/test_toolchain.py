@@ -1,11 +1,11 @@
-"""Checking torch and the compiler, and counting the jobs."""
+"""Checking torch and the compiler, and counting the parallelism."""
 
 import os
 import sys
 
 import pytest
 
-from complexnorm._build import jobs, toolchain
+from complexnorm._build import parallelism, toolchain
 from complexnorm._build.toolchain import BuildError, Torch
 
 GB = 10**9
@@ -47,8 +47,8 @@ def test_torch_is_accepted_from_2_11_on():
     ],
 )
 def test_jobs_follow_memory_and_cores(available, budget, max_jobs, expected, monkeypatch):
-    monkeypatch.setattr(jobs, "available_memory", lambda: int(available))
-    monkeypatch.setattr(jobs, "_cores", lambda: 16)
+    monkeypatch.setattr(parallelism, "available_memory", lambda: int(available))
+    monkeypatch.setattr(parallelism, "_cores", lambda: 16)
     monkeypatch.setenv("COMPLEXNORM_BUILD_MEMORY", budget)
     monkeypatch.setenv("MAX_JOBS", max_jobs)
     assert toolchain.environment()["MAX_JOBS"] == str(expected)
@@ -58,7 +58,7 @@ def test_jobs_follow_memory_and_cores(available, budget, max_jobs, expected, mon
 def test_max_jobs_that_would_lift_the_limit_is_refused(value, monkeypatch):
     monkeypatch.setenv("MAX_JOBS", value)
     with pytest.raises(ValueError, match=f"MAX_JOBS.*{value}"):
-        jobs.job_count()
+        parallelism.job_count()
 
 
 MACHINE = {"proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable: 50000000 kB"}
@@ -97,4 +97,4 @@ def test_available_memory_is_the_tightest_bound(files, expected, tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert jobs.available_memory(tmp_path) == expected
+    assert parallelism.available_memory(tmp_path) == expected

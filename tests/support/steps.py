@@ -3,7 +3,7 @@
 import torch
 
 import complexnorm as cn
-from support import oracle
+from tests.support import oracle
 
 
 def training_step(shape, device, dtype=torch.complex64):

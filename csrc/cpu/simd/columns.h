@@ -8,7 +8,7 @@
 #include "core/moments.h"
 #include "core/pointwise.h"
 #include "cpu/passes.h"
-#include "cpu/simd/format.h"
+#include "cpu/simd/operand.h"
 
 namespace complexnorm::cpu {
 

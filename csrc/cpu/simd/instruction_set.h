@@ -4,7 +4,7 @@
 
 #include "cpu/passes.h"
 #include "cpu/simd/columns.h"
-#include "cpu/simd/format.h"
+#include "cpu/simd/operand.h"
 #include "cpu/simd/planes.h"
 
 namespace complexnorm::cpu {
@@ -32,16 +32,16 @@ struct Variants {
   static constexpr Passes<Real> kPasses{Loops::moments, forward, gradient_sums, backward};
 };
 
-template <class Operand>
+template <class AnyOperand>
 auto passes_in(Order order) {
-  return order == Order::kPlanes ? Variants<Planes<Operand>>::kPasses
-                                 : Variants<Columns<Operand>>::kPasses;
+  return order == Order::kPlanes ? Variants<Planes<AnyOperand>>::kPasses
+                                 : Variants<Columns<AnyOperand>>::kPasses;
 }
 
 template <class Isa, class Stored>
 auto passes_for(const Geometry& geometry, Order order) {
-  return geometry.interleaved ? passes_in<Rows<Isa, Stored, true>>(order)
-                              : passes_in<Rows<Isa, Stored, false>>(order);
+  return geometry.interleaved ? passes_in<Operand<Isa, Stored, true>>(order)
+                              : passes_in<Operand<Isa, Stored, false>>(order);
 }
 
 template <class Isa>

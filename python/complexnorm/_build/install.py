@@ -11,16 +11,16 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-from . import cuda_toolkit, recipe, settings, toolchain
+from . import cuda_toolkit, recipe, variables, toolchain
 from .cuda_toolkit import Toolkit
 from .requirements import find_torch
 from .toolchain import BuildError, NoToolkitError, Torch
 
 
 def setup_arguments() -> dict[str, Any]:
-    settings.check()
+    variables.check()
     commands: dict[str, type] = {"build_py": _BuildPackage}
-    if settings.reference_only():
+    if variables.reference_only():
         return {"cmdclass": commands}
     if not find_torch():  # which an sdist can do without
         return {
@@ -38,12 +38,12 @@ def setup_arguments() -> dict[str, Any]:
 
 
 def _toolkit(torch: Torch) -> Toolkit | None:
-    if settings.cuda_forbidden():
+    if variables.cuda_forbidden():
         return None
     try:
         toolkit = cuda_toolkit.find(torch)
     except NoToolkitError as error:
-        if settings.cuda_required():
+        if variables.cuda_required():
             raise
         if torch.cuda:
             _report_no_cuda(error)
@@ -82,7 +82,7 @@ def _cuda_extension(toolkit: Toolkit) -> Extension:
     extension = _extension("cuda", toolkit.include)
     extension.libraries.remove("cudart")
     extension.extra_objects.append(str(toolkit.runtime_library))
-    extension.optional = not settings.cuda_required()
+    extension.optional = not variables.cuda_required()
     return extension
 
 

@@ -21,7 +21,7 @@ class Recipe(NamedTuple):
 
 def read(csrc: Path, device_type: str) -> Recipe:
     manifest = json.loads((csrc / _MANIFEST).read_text(encoding="utf-8"))
-    groups = ("core", "{}_kernels", "ops", "{}_ops", "{}_module")
+    groups = ("core", "{}_kernels", "ops", "{}_ops", "python", "{}_module")
     sources = [
         path.relative_to(csrc).as_posix()
         for group in groups

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pybind11
 
-from . import cuda_toolkit, settings
+from . import cuda_toolkit, variables
 from .toolchain import NoToolkitError, Torch
 
 # The torch that pip picks by itself. It pins cuda-toolkit, which settles the minor version of CUDA.
@@ -24,8 +24,8 @@ _DESCRIBE_PYTHON = (
 
 
 def missing() -> Iterator[str]:
-    settings.check()
-    if settings.reference_only():
+    variables.check()
+    if variables.reference_only():
         return
     if find_torch():
         torch = Torch.imported()
@@ -33,7 +33,7 @@ def missing() -> Iterator[str]:
     else:
         torch = _DEFAULT_TORCH
         yield "torch>=2.11"
-    if not settings.cuda_forbidden() and (wheels := cuda_toolkit.wheels_for(torch)):
+    if not variables.cuda_forbidden() and (wheels := cuda_toolkit.wheels_for(torch)):
         try:
             cuda_toolkit.find(torch)
         except NoToolkitError:

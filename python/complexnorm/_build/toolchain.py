@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from .jobs import job_count
+from .parallelism import job_count
 
 _OLDEST_TORCH = (2, 11)  # the stable ABI that manifest.json targets
 

@@ -9,7 +9,9 @@ namespace {
 // `width` is 1, 2 or 4 values per channel.
 ChannelArray array(const Values& values, int64_t width, bool present = true) {
   if (!present) return {};
-  return {const_cast<double*>(values.data()), width, width / 2, 1, DType::kFloat64};
+  double* const first = const_cast<double*>(values.data());
+  if (width == 4) return {{first, first + 1, first + 2, first + 3}, width, DType::kFloat64};
+  return {{first, nullptr, nullptr, first + width - 1}, width, DType::kFloat64};
 }
 
 // Puts the results of the next rank with those of the ranks before it.
@@ -69,7 +71,7 @@ ForwardJob Layer::forward_job() {
   job.eps = kEps;
   job.running.mean = array(per_channel_["running_mean"], 2);
   job.running.covariance = array(per_channel_["running_cov"], 4);
-  job.running.momentum = kMomentum;
+  job.update_rule.momentum = kMomentum;
   job.statistics = reinterpret_cast<Statistics*>(per_channel_["statistics"].data());
   return job;
 }
@@ -122,7 +124,7 @@ Results synchronised_step(const Problem& problem, const Machine& machine,
     machine.run(layer.moments_job(&gathered[rank * channels]));
   }
 
-  std::vector<AffineGradients> local(channels), joined(channels);
+  std::vector<AffineGradients> own_sums(channels), all_sums(channels);
   for (Layer& layer : layers) {
     ForwardJob forward = layer.forward_job();
     forward.gathered = gathered.data();
@@ -131,10 +133,10 @@ Results synchronised_step(const Problem& problem, const Machine& machine,
 
     BackwardJob reduce = layer.backward_job();
     reduce.grad_input = {};
-    reduce.local = local.data();
+    reduce.own_sums = own_sums.data();
     machine.run(reduce);
     for (int64_t c = 0; c < channels; ++c) {
-      joined[c] = {joined[c].weight + local[c].weight, joined[c].bias + local[c].bias};
+      all_sums[c] = {all_sums[c].weight + own_sums[c].weight, all_sums[c].bias + own_sums[c].bias};
     }
   }
 
@@ -142,7 +144,7 @@ Results synchronised_step(const Problem& problem, const Machine& machine,
   for (Layer& layer : layers) {
     BackwardJob apply = layer.backward_job();
     apply.grad_weight = apply.grad_bias = apply.grad_slope = {};
-    apply.joined = joined.data();
+    apply.all_sums = all_sums.data();
     machine.run(apply);
     combine(total, layer.results());
   }

@@ -5,6 +5,8 @@
 #include <stdexcept>
 
 #include "binding/device.h"
+#include "binding/public_ops.h"
+#include "binding/temporaries.h"
 #include "cpu/isa.h"
 #include "cuda/cuda.h"
 #include "launch.h"
@@ -50,24 +52,29 @@ class Footprint {
                  [&](const void* address, size_t bytes) { add(address, bytes, use); });
   }
 
-  // Its entries are scalars, vectors or matrices: of rank 0, 1 or 2.
-  void add(const ChannelArray& array, int rank, Use use) {
-    if (!array) return;
-    const int rows = rank > 0 ? 2 : 1, columns = rank > 1 && !array.is_diagonal ? 2 : 1;
+  void add(const ChannelArray& array, Use use) {
     const int64_t size = size_of(array.dtype);
-    for (int64_t c = 0; c < channels_; ++c) {
-      for (int i = 0; i < rows * columns; ++i) {
-        const int64_t index =
-            c * array.channel_stride + i % rows * array.row_stride + i / rows * array.column_stride;
-        add(static_cast<const char*>(array.data) + index * size, size, use);
+    const Mat2<void*>& entries = array.entries;
+    for (const void* entry : {entries.xx, entries.xy, entries.yx, entries.yy}) {
+      for (int64_t c = 0; entry && c < channels_; ++c) {
+        add(static_cast<const char*>(entry) + c * array.channel_stride * size, size, use);
       }
     }
   }
 
   void add(const Parameters& parameters) {
-    add(parameters.weights, 2, Use::kInput);
-    add(parameters.biases, 1, Use::kInput);
-    add(parameters.slopes, 0, Use::kInput);
+    add(parameters.weights, Use::kInput);
+    add(parameters.biases, Use::kInput);
+    add(parameters.slopes, Use::kInput);
+  }
+
+  void add(const RunningStatistics& running, const UpdateRule& rule, Use use) {
+    add(running.mean, use);
+    add(running.covariance, use);
+    add(rule.momentum_tensor, Use::kInput);
+    for (const int64_t* counter : {rule.counters.re, rule.counters.im}) {
+      if (counter) add(counter, sizeof(int64_t), use);
+    }
   }
 
   template <class Record>
@@ -96,7 +103,7 @@ class Footprint {
 
 template <class Job>
 void emulate(const Job& job, const Device& device, const Footprint& footprint) {
-  const auto allocate = [from_torch = torch_allocator(device)](int64_t bytes) {
+  const auto allocate = [from_torch = scratch_allocator(device)](int64_t bytes) {
     const std::shared_ptr<void> memory = from_torch(bytes);
     declare(memory.get(), bytes, Use::kOutput);
     return memory;
@@ -120,11 +127,8 @@ void launch(const ForwardJob& job, const Device& device) {
   footprint.add(job.geometry, job.input, Use::kInput);
   footprint.add(job.geometry, job.output, Use::kOutput);
   footprint.add(job.parameters);
-  const Use running = job.mode.batch_statistics ? Use::kUpdate : Use::kInput;
-  footprint.add(job.running.mean, 1, running);
-  footprint.add(job.running.covariance, 2, running);
-  if (job.running.counter) footprint.add(job.running.counter, sizeof(int64_t), running);
-  footprint.add(job.running.momentum_tensor, 0, Use::kInput);
+  footprint.add(job.running, job.update_rule,
+                job.mode.batch_statistics ? Use::kUpdate : Use::kInput);
   footprint.add_records(job.gathered, Use::kInput, job.ranks);
   footprint.add_records(job.statistics, Use::kOutput);
   emulate(job, device, footprint);
@@ -136,13 +140,20 @@ void launch(const BackwardJob& job, const Device& device) {
   footprint.add(job.geometry, job.saved, Use::kInput);
   footprint.add_records(job.statistics, Use::kInput);
   footprint.add(job.parameters);
-  footprint.add_records(job.joined, Use::kInput);
+  footprint.add_records(job.all_sums, Use::kInput);
   footprint.add(job.geometry, job.grad_input, Use::kOutput);
-  footprint.add(job.grad_weight, 2, Use::kOutput);
-  footprint.add(job.grad_bias, 1, Use::kOutput);
-  footprint.add(job.grad_slope, 0, Use::kOutput);
-  footprint.add_records(job.local, Use::kOutput);
+  footprint.add(job.grad_weight, Use::kOutput);
+  footprint.add(job.grad_bias, Use::kOutput);
+  footprint.add(job.grad_slope, Use::kOutput);
+  footprint.add_records(job.own_sums, Use::kOutput);
   emulate(job, device, footprint);
+}
+
+void launch(const UpdateJob& job, const Device&) {
+  Footprint footprint(job.channels);
+  footprint.add_records(job.statistics, Use::kInput);
+  footprint.add(job.running, job.rule, Use::kUpdate);
+  cuda::run(job, kStream);
 }
 
 void launch(const InvertibilityJob& job, const Device&) {
@@ -153,7 +164,7 @@ void launch(const InvertibilityJob& job, const Device&) {
   footprint.require_outputs_written();
 }
 
-STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { register_kernels(m); }
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { implement_public_ops(m); }
 
 // For Python: the launches since the last call, a line each, with tabs between the fields.
 extern "C" [[gnu::visibility("default")]] const char* take_launches() {

@@ -1,0 +1,197 @@
+#include "binding/calls.h"
+
+#include <cmath>
+
+#include "binding/device.h"
+#include "binding/traversal.h"
+
+namespace complexnorm::binding {
+namespace {
+
+constexpr Access kRead = Access::kRead, kWrite = Access::kWrite;
+
+std::optional<ComplexTensor> if_present(const char* name, const Tensors& tensors, Access access,
+                                        const ComplexTensor& like) {
+  if (tensors.empty()) return std::nullopt;
+  return ComplexTensor(name, tensors, like.layout, access, &like);
+}
+
+const ComplexTensor* address(const std::optional<ComplexTensor>& x) { return x ? &*x : nullptr; }
+
+int checked_correction(const char* name, int64_t correction) {
+  if (correction != 0 && correction != 1) reject(name, "be 0 or 1", std::to_string(correction));
+  return int(correction);
+}
+
+Mode checked_mode(const Settings& settings) {
+  return {settings.batch_statistics, settings.whiten,
+          checked_correction("correction", settings.correction)};
+}
+
+// Some other libraries add no eps to running statistics that already contain it.
+double checked_eps(const Settings& settings) {
+  const double eps = settings.eps;
+  if (!std::isfinite(eps) || eps < 0 || (eps == 0 && settings.batch_statistics)) {
+    reject("eps", "be positive", std::to_string(eps));
+  }
+  return eps;
+}
+
+// The writable element of a tensor that holds just one.
+template <class T>
+T* single(const char* name, const Tensor& tensor, ElementType::Kind kind, const Device& device) {
+  if (tensor.type.kind != kind || tensor.numel() != 1) {
+    reject(name, "be one " + describe(ElementType{kind}),
+           describe(tensor.type) + " " + describe(tensor.sizes));
+  }
+  return static_cast<T*>(tensor.memory(name, device, kWrite));
+}
+
+Parameters checked_parameters(const PerChannel& state, const Learned& learned,
+                              const Settings& settings) {
+  const bool learns_slope = !learned.slope.empty();
+  if (learns_slope && settings.negative_slope) {
+    reject("slope", "be absent beside negative_slope", "both");
+  }
+  return {state.weights("weight", learned.weight, settings.packings.weight, kRead),
+          state.vectors("bias", learned.bias, settings.packings.bias, kRead),
+          learns_slope || settings.negative_slope, state.scalars("slope", learned.slope, kRead),
+          settings.negative_slope.value_or(1)};
+}
+
+RunningStatistics checked_running(const PerChannel& state, const Tensors& mean, const Tensors& cov,
+                                  const Packings& packings, Access access) {
+  if (mean.empty() || cov.empty()) {
+    reject("running_mean and running_cov", "both be given",
+           mean.empty() ? "no running_mean" : "no running_cov");
+  }
+  return {state.vectors("running_mean", mean, packings.running_mean, access),
+          state.matrices("running_cov", cov, packings.running_cov, access)};
+}
+
+UpdateRule checked_rule(const Update& update, const Device& device) {
+  UpdateRule rule;
+  rule.is_cumulative = !update.momentum && update.momentum_tensor.empty();
+  rule.momentum = update.momentum.value_or(0);
+  rule.momentum_tensor = PerChannel(1, device).scalars("momentum", update.momentum_tensor, kRead);
+  rule.correction = checked_correction("running_correction", update.correction);
+  rule.eps = update.eps;
+  if (!std::isfinite(rule.eps) || rule.eps < 0)
+    reject("eps", "not be negative", std::to_string(rule.eps));
+  const size_t counters = update.counters.size();
+  if (counters > 2 || (counters == 0 && rule.is_cumulative)) {
+    reject("num_batches_tracked", "be one tensor or two", std::to_string(counters));
+  }
+  const auto counter = [&](size_t i) {
+    return single<int64_t>("num_batches_tracked", update.counters[i], ElementType::kInt64, device);
+  };
+  if (counters) rule.counters = {counter(0), counter(counters - 1)};
+  return rule;
+}
+
+}  // namespace
+
+void forward(const ForwardCall& call) {
+  const Settings& settings = call.settings;
+  const ComplexTensor x("input", call.input, settings.layout, kRead);
+  const ComplexTensor y("output", call.output, settings.layout, kWrite, &x);
+  const int64_t channels = x.channels.size;
+  const PerChannel state(channels, x.device);
+
+  ForwardJob job;
+  job.parameters = checked_parameters(state, call.parameters, settings);
+  job.mode = checked_mode(settings);
+  job.eps = checked_eps(settings);
+  const bool updates = settings.batch_statistics && call.update;
+  if (updates || !settings.batch_statistics) {
+    job.running = checked_running(state, call.running_mean, call.running_cov, settings.packings,
+                                  updates ? kWrite : kRead);
+  }
+  if (updates) job.update_rule = checked_rule(*call.update, x.device);
+  if (!call.gathered.empty() && call.gathered[0].sizes.size() && channels) {
+    job.ranks = call.gathered[0].sizes[0] / channels;
+  }
+  job.gathered = state.records<Moments>("gathered", call.gathered, kRead, job.ranks);
+  job.statistics = state.records<Statistics>("statistics", call.statistics, kWrite);
+
+  // The cumulative mean's counter depends on every channel, so that update is a job of its own.
+  const UpdateJob update{channels, job.statistics, job.running, job.update_rule};
+  if (update.rule.is_cumulative) {
+    if (call.statistics.empty()) reject("statistics", "be given for a cumulative mean", "None");
+    job.running = {};
+  }
+
+  const Traversal traversal({&y, &x});
+  job.geometry = traversal.geometry();
+  job.output = traversal.view(0);
+  job.input = traversal.view(1);
+  launch(job, x.device);
+  traversal.write_back();
+  if (update.rule.is_cumulative) launch(update, x.device);
+}
+
+void backward(const BackwardCall& call) {
+  const Settings& settings = call.settings;
+  const ComplexTensor g("grad_output", call.grad_output, settings.layout, kRead);
+  const auto x = if_present("input", call.saved, kRead, g);
+  const auto dx = if_present("grad_input", call.grad_input, kWrite, g);
+  const PerChannel state(g.channels.size, g.device);
+  if (call.statistics.empty()) reject("statistics", "be given", "None");
+
+  BackwardJob job;
+  job.saved_is_output = call.saved_is_output;
+  job.statistics = state.records<Statistics>("statistics", call.statistics, kRead);
+  job.parameters = checked_parameters(state, call.parameters, settings);
+  job.mode = checked_mode(settings);
+  job.all_sums = state.records<AffineGradients>("all_sums", call.all_sums, kRead);
+  const Learned& wanted = call.gradients;
+  job.grad_weight = state.weights("grad_weight", wanted.weight, settings.packings.weight, kWrite);
+  job.grad_bias = state.vectors("grad_bias", wanted.bias, settings.packings.bias, kWrite);
+  job.grad_slope = state.scalars("grad_slope", wanted.slope, kWrite);
+  job.own_sums = state.records<AffineGradients>("own_sums", call.own_sums, kWrite);
+
+  const Traversal traversal({address(dx), address(x), &g});
+  job.geometry = traversal.geometry();
+  job.grad_input = traversal.view(0);
+  job.saved = traversal.view(1);
+  job.grad_output = traversal.view(2);
+  if (!x && ((job.reduces() && job.read_by_reduce() != Saved::kNothing) ||
+             (dx && job.read_by_apply() != Saved::kNothing))) {
+    reject("input", "be given for these gradients", "an empty list");
+  }
+  launch(job, g.device);
+  traversal.write_back();
+}
+
+void update_running_statistics(const UpdateCall& call) {
+  if (call.statistics.size() != 1 || call.statistics[0].sizes.size() != 2) {
+    reject("statistics", "be one tensor with a row for each channel", "something else");
+  }
+  const int64_t channels = call.statistics[0].sizes[0];
+  const Device& device = call.statistics[0].device;
+  const PerChannel state(channels, device);
+  launch(
+      UpdateJob{channels, state.records<Statistics>("statistics", call.statistics, kRead),
+                checked_running(state, call.running_mean, call.running_cov, call.packings, kWrite),
+                checked_rule(call.update, device)},
+      device);
+}
+
+void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments) {
+  const ComplexTensor x("input", input, layout, kRead);
+  if (moments.empty()) reject("moments", "be given", "None");
+  Moments* out = PerChannel(x.channels.size, x.device).records<Moments>("moments", moments, kWrite);
+  const Traversal traversal({&x});
+  launch(MomentsJob{traversal.geometry(), traversal.view(0), out}, x.device);
+}
+
+void test_invertibility(const ForwardCall& call, const Tensor& flag) {
+  const ComplexTensor x("input", call.input, call.settings.layout, kRead);
+  const PerChannel state(x.channels.size, x.device);
+  launch(InvertibilityJob{x.channels.size, x.dtype,
+                          checked_parameters(state, call.parameters, call.settings),
+                          single<bool>("flag", flag, ElementType::kBool, x.device)},
+         x.device);
+}
+
+}  // namespace complexnorm::binding

@@ -1,0 +1,86 @@
+// What the kernels can be asked to do, for any device. Each function checks all its arguments
+// before it writes anything. The structs mirror those in python/complexnorm/_core/call.py.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "binding/complex_tensor.h"
+#include "binding/per_channel.h"
+#include "binding/tensor.h"
+
+namespace complexnorm::binding {
+
+struct Packings {
+  Packing weight = Packing::kNative, bias = Packing::kNative;
+  Packing running_mean = Packing::kNative, running_cov = Packing::kNative;
+};
+
+// What a backward shares with its forward.
+struct Settings {
+  Layout layout;
+  bool batch_statistics, whiten;
+  int64_t correction;
+  double eps;
+  std::optional<double> negative_slope;
+  Packings packings;
+};
+
+struct Learned {
+  Tensors weight, bias, slope;
+};
+
+// How a batch enters the running statistics. With neither momentum, they are the cumulative mean.
+struct Update {
+  std::optional<double> momentum;
+  Tensors momentum_tensor;
+  Tensors counters;  // of batches: none, one, or one for each part
+  int64_t correction;
+  double eps;
+};
+
+struct ForwardCall {
+  Settings settings;
+  Tensors input;
+  Learned parameters;
+  Tensors running_mean, running_cov;
+  std::optional<Update> update;
+  Tensors gathered;  // every rank's moments, which then replace the input's
+
+  Tensors output;      // it may be the input
+  Tensors statistics;  // optional, unless the update is cumulative
+};
+
+// Every output is optional.
+struct BackwardCall {
+  Settings settings;
+  Tensors grad_output;
+  Tensors saved;  // the forward's input or output, if the gradients depend on the samples
+  bool saved_is_output = false;
+  Tensors statistics;
+  Learned parameters;
+  Tensors all_sums;  // the total of every rank's `own_sums`, for the input's gradient
+
+  Tensors grad_input;
+  Learned gradients;  // the slope's has a value for each channel, even if they share a slope
+  Tensors own_sums;
+};
+
+struct UpdateCall {
+  Tensors statistics;
+  Tensors running_mean, running_cov;
+  Packings packings;
+  Update update;
+};
+
+void forward(const ForwardCall& call);
+void backward(const BackwardCall& call);
+void update_running_statistics(const UpdateCall& call);
+
+// The first phase of a synchronised forward.
+void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments);
+
+// Sets `flag` to whether backward could work from the output of this call.
+void test_invertibility(const ForwardCall& call, const Tensor& flag);
+
+}  // namespace complexnorm::binding

@@ -1,0 +1,38 @@
+// Reads any of the four input forms as one strided array of complex samples.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "binding/tensor.h"
+
+namespace complexnorm::binding {
+
+// Where the parts and the channels lie. `code` is the ops' `layout` argument, which is an int
+// because the stable ABI leaks every string.
+struct Layout {
+  static constexpr int64_t kComplexOrPair = 0, kLast = 1, kHalves = 2;
+
+  int64_t code, channel_dim;
+};
+
+// Strides count scalars.
+struct ComplexTensor {
+  // Checks `tensors`: one, or the pair (re, im). If `like` is given, they must match it in number,
+  // shape, dtype and device.
+  ComplexTensor(const char* name, const Tensors& tensors, Layout layout, Access access,
+                const ComplexTensor* like = nullptr);
+
+  const char* name;
+  Tensors tensors;
+  Layout layout;
+  Access access;
+  Device device;
+  DType dtype;
+  char *re, *im;
+  Axis channels;
+  std::vector<Axis> samples;  // the other axes of the complex shape, except those of size 1
+  bool has_common_strides;    // false for a pair whose parts are laid out differently
+};
+
+}  // namespace complexnorm::binding

@@ -1,0 +1,118 @@
+#include "binding/stable_tensor.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <stdexcept>
+#include <utility>
+
+#include "binding/temporaries.h"
+
+namespace complexnorm::binding {
+namespace {
+
+using torch::headeronly::DeviceType;
+using torch::headeronly::IntHeaderOnlyArrayRef;
+using torch::headeronly::ScalarType;
+
+constexpr std::pair<ScalarType, ElementType> kTypes[] = {
+    {ScalarType::Float, {ElementType::kReal, DType::kFloat32}},
+    {ScalarType::Double, {ElementType::kReal, DType::kFloat64}},
+    {ScalarType::Half, {ElementType::kReal, DType::kFloat16}},
+    {ScalarType::BFloat16, {ElementType::kReal, DType::kBFloat16}},
+    {ScalarType::ComplexFloat, {ElementType::kComplex, DType::kFloat32}},
+    {ScalarType::ComplexDouble, {ElementType::kComplex, DType::kFloat64}},
+    {ScalarType::ComplexHalf, {ElementType::kComplex, DType::kFloat16}},
+    {ScalarType::Long, {ElementType::kInt64}},
+};
+
+ElementType ours(ScalarType type) {
+  for (const auto& [stable, element] : kTypes) {
+    if (stable == type) return element;
+  }
+  return {ElementType::kOther};
+}
+
+ScalarType stable(ElementType type) {
+  for (const auto& [stable, element] : kTypes) {
+    if (element == type) return stable;
+  }
+  throw std::logic_error("complexnorm: no temporary has the dtype " + describe(type));
+}
+
+Device ours(const torch::stable::Device& device) {
+  if (device.is_cpu()) return {Device::kCpu, 0};
+  return {device.is_cuda() ? Device::kCuda : Device::kOther, device.index()};
+}
+
+torch::stable::Device stable(const Device& device) {
+  if (device.type == Device::kCpu) return {DeviceType::CPU};
+  return {DeviceType::CUDA, device.index};
+}
+
+Shape ours(IntHeaderOnlyArrayRef shape) { return {shape.data(), shape.size()}; }
+IntHeaderOnlyArrayRef stable(Shape shape) { return {shape.begin(), shape.size()}; }
+
+// Returns make(). The stable ABI drops torch's error, so a failure is reported in the words that
+// batch-size finders look for.
+template <class Make>
+StableTensor allocate_on(const Device& device, Make make) {
+  try {
+    return make();
+  } catch (const std::runtime_error& error) {
+    const char* words = device.type == Device::kCuda
+                            ? "CUDA out of memory."
+                            : "DefaultCPUAllocator: can't allocate memory.";
+    throw std::runtime_error(std::string("complexnorm could not allocate a tensor. The likely ") +
+                             "cause: " + words + " torch said: " + error.what());
+  }
+}
+
+Temporary hold(StableTensor tensor) {
+  const auto owner = std::make_shared<StableTensor>(std::move(tensor));
+  return {description_of(*owner, Access::kWrite), owner};
+}
+
+}  // namespace
+
+Tensor description_of(const StableTensor& tensor, Access access) {
+  // Asking for a mutable pointer would make torch copy a lazily cloned tensor.
+  void* const data = access == Access::kWrite ? tensor.mutable_data_ptr()
+                                              : const_cast<void*>(tensor.const_data_ptr());
+  return {data, ours(tensor.sizes()), ours(tensor.strides()), ours(tensor.scalar_type()),
+          ours(tensor.device())};
+}
+
+StableTensor borrow(const Tensor& tensor) {
+  return torch::stable::from_blob(tensor.data, stable(tensor.sizes), stable(tensor.strides),
+                                  stable(tensor.device), stable(tensor.type));
+}
+
+StableTensor allocate_like(const StableTensor& model) {
+  return allocate_on(ours(model.device()), [&] { return torch::stable::empty_like(model); });
+}
+
+StableTensor allocate(Shape sizes, ScalarType type, const Device& device) {
+  return allocate_on(device, [&] {
+    return torch::stable::empty(stable(sizes), type, /*layout=*/std::nullopt, stable(device));
+  });
+}
+
+Temporary temporary_like(const Tensor& model) { return hold(allocate_like(borrow(model))); }
+
+Temporary contiguous_temporary_like(const Tensor& model) {
+  return hold(allocate(model.sizes, stable(model.type), model.device));
+}
+
+void copy(const Tensor& from, const Tensor& to) {
+  StableTensor destination = borrow(to);
+  torch::stable::copy_(destination, borrow(from));
+}
+
+ScratchGuard::Allocator scratch_allocator(const Device& device) {
+  return [device](int64_t bytes) {
+    const Temporary memory = hold(allocate({&bytes, 1}, ScalarType::Byte, device));
+    return std::shared_ptr<void>(memory.owner, memory.tensor.data);
+  };
+}
+
+}  // namespace complexnorm::binding

@@ -1,0 +1,230 @@
+// Moves packs of complex samples between memory and lanes, for each dtype and packing.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "core/dtype.h"
+#include "core/mat2.h"
+#include "core/view.h"
+#include "cpu/passes.h"
+#include "cpu/simd/lanes.h"
+
+namespace complexnorm::cpu {
+
+// Stands in for the count of samples when a pack is full.
+struct Whole {};
+
+// Converts one vector of scalars from and to the dtype it is stored in.
+template <class Isa, class Stored>
+struct Codec {
+  static constexpr bool kIsShort = sizeof(Stored) == 2;
+  using Real = std::conditional_t<kIsShort, float, Stored>;
+  using V = Lanes<Isa, Real>;
+  using Raw = std::conditional_t<kIsShort, typename Isa::Shorts, typename V::Native>;
+
+  static CN_INLINE V load(const Stored* from, Whole) {
+    Raw raw;
+    memcpy(&raw, from, sizeof raw);
+    return decode(raw);
+  }
+
+  static CN_INLINE V load(const Stored* from, int count) {
+    return decode(Isa::template load_first<Raw>(from, count));
+  }
+
+  static CN_INLINE void store(Stored* to, V x, Whole) {
+    const Raw raw = encode(x);
+    memcpy(to, &raw, sizeof raw);
+  }
+
+  static CN_INLINE void store(Stored* to, V x, int count) {
+    Isa::store_first(to, encode(x), count);
+  }
+
+ private:
+  static CN_INLINE V decode(Raw raw) {
+    if constexpr (std::is_same_v<Stored, Float16>) {
+      return {Isa::decode_float16(raw)};
+    } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+      return {bit_cast<typename Isa::Floats>(Isa::to_words(raw) << 16)};
+    } else {
+      return {raw};
+    }
+  }
+
+  static CN_INLINE Raw encode(V x) {
+    if constexpr (std::is_same_v<Stored, Float16>) {
+      return Isa::encode_float16(x.v);
+    } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+      using Words = typename Isa::Words;
+      return Isa::to_shorts(x.v == x.v ? round_off<16>(bit_cast<Words>(x.v))
+                                       : Words{} + kBFloat16NaN);
+    } else {
+      return x.v;
+    }
+  }
+};
+
+// Deinterleaves (re, im) pairs, and interleaves them again. Shuffles that stay within 16 bytes are
+// the cheap ones on every instruction set, so the samples of a pack are left in the order that
+// those produce.
+template <class V>
+struct Pairs {
+  static constexpr int kLanesIn16Bytes = 16 / sizeof(typename V::Scalar),
+                       kHalf = kLanesIn16Bytes / 2;
+
+  static CN_INLINE constexpr int sample_of(int lane) {
+    return lane % kLanesIn16Bytes / kHalf * (V::kCount / 2) + lane / kLanesIn16Bytes * kHalf +
+           lane % kHalf;
+  }
+
+  static CN_INLINE constexpr int lane_of(int sample) {
+    return sample % (V::kCount / 2) / kHalf * kLanesIn16Bytes + sample / (V::kCount / 2) * kHalf +
+           sample % kHalf;
+  }
+
+  static CN_INLINE Vec2<V> deinterleave(V first, V second) {
+    return {shuffle<deinterleaved, 0>(first, second, kLanes),
+            shuffle<deinterleaved, 1>(first, second, kLanes)};
+  }
+
+  template <int kVector>
+  static CN_INLINE V interleave(const Vec2<V>& x) {
+    return shuffle<interleaved, kVector>(x.re, x.im, kLanes);
+  }
+
+ private:
+  static constexpr std::make_integer_sequence<int, V::kCount> kLanes{};
+
+  static CN_INLINE constexpr int deinterleaved(int part, int lane) {
+    return 2 * sample_of(lane) + part;
+  }
+
+  static CN_INLINE constexpr int interleaved(int vector, int lane) {
+    return lane % 2 * V::kCount + lane_of((vector * V::kCount + lane) / 2);
+  }
+
+  template <int (*kSource)(int, int), int kWhich, int... kLane>
+  static CN_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return {__builtin_shufflevector(a.v, b.v, kSource(kWhich, kLane)...)};
+#else
+    using Indices = decltype(a.v < b.v);
+    constexpr Indices kIndices{kSource(kWhich, kLane)...};
+    return {__builtin_shuffle(a.v, b.v, kIndices)};
+#endif
+  }
+};
+
+// How far from a load or a store lies the memory that it prefetches.
+struct Lookahead {
+  int64_t rows, columns;
+};
+
+// One operand of a block.
+template <class Isa, class Stored, bool kInterleaved>
+class Operand {
+  using Scalars = Codec<Isa, Stored>;
+
+ public:
+  using Real = typename Scalars::Real;
+  using V = typename Scalars::V;
+  using Wide = decltype(widen(V{}));
+  static constexpr int kPack = V::kCount;
+
+  // The hardware's prefetchers stop at every page and row. Asking 2 KiB ahead saves a fifth of the
+  // time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
+  static constexpr int64_t kSamplesAhead = 2048 / sizeof(Stored) / (kInterleaved ? 2 : 1);
+
+  CN_INLINE Operand(const View& view, const Block& block, Lookahead ahead)
+      : stride_(view.outer_stride * block.row_step),
+        bytes_ahead_((ahead.rows * stride_ + ahead.columns * kStep) * sizeof(Stored)) {
+    const int64_t origin = block.first_row * view.outer_stride +
+                           block.first_channel * view.channel_stride + block.first_inner * kStep;
+    re_ = static_cast<Stored*>(view.re) + origin;
+    im_ = static_cast<Stored*>(view.im) + origin;
+  }
+
+  static CN_INLINE constexpr int lane_of(int sample) {
+    return kInterleaved ? Pairs<V>::lane_of(sample) : sample;
+  }
+
+  // `count` is Whole or an int. Lanes past it are zero.
+  template <class Count>
+  CN_INLINE Vec2<V> load(int64_t row, int64_t column, Count count) const {
+    const int64_t at = row * stride_ + column * kStep;
+    prefetch(at);
+    if constexpr (kInterleaved) {
+      return Pairs<V>::deinterleave(Scalars::load(re_ + at, in_first(count)),
+                                    Scalars::load(re_ + at + kPack, in_second(count)));
+    } else {
+      return {Scalars::load(re_ + at, count), Scalars::load(im_ + at, count)};
+    }
+  }
+
+  CN_INLINE Vec2<V> load_padded(int64_t row, int64_t column, Whole, const Vec2<V>&) const {
+    return load(row, column, Whole{});
+  }
+
+  CN_INLINE Vec2<V> load_padded(int64_t row, int64_t column, int count,
+                                const Vec2<V>& padding) const {
+    V present = V::all(count) - sample_indices(std::make_integer_sequence<int, kPack>{});
+    Vec2<V> x = load(row, column, count);
+    return {if_positive(present, x.re, padding.re), if_positive(present, x.im, padding.im)};
+  }
+
+  // The block's first sample.
+  CN_INLINE Vec2<Real> front() const { return get_lane<Real>(load(0, 0, 1), 0); }
+
+  template <class Count>
+  CN_INLINE void store(int64_t row, int64_t column, Count count, const Vec2<V>& x) const {
+    const int64_t at = row * stride_ + column * kStep;
+    prefetch(at);
+    if constexpr (kInterleaved) {
+      Scalars::store(re_ + at, Pairs<V>::template interleave<0>(x), in_first(count));
+      Scalars::store(re_ + at + kPack, Pairs<V>::template interleave<1>(x), in_second(count));
+    } else {
+      Scalars::store(re_ + at, x.re, count);
+      Scalars::store(im_ + at, x.im, count);
+    }
+  }
+
+ private:
+  static constexpr int kStep = kInterleaved ? 2 : 1;
+  static constexpr int kCacheLine = 64;
+
+  // In integers, since the address may lie past the tensor. A prefetch cannot fault.
+  CN_INLINE void prefetch(int64_t at) const {
+    const auto fetch = [&](const Stored* vector) {
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(vector) + bytes_ahead_));
+    };
+    fetch(re_ + at);
+    if constexpr (!kInterleaved) {
+      fetch(im_ + at);
+    } else if constexpr (kPack * sizeof(Stored) == kCacheLine) {
+      fetch(re_ + at + kPack);
+    }
+  }
+
+  // Scalars in each of the two vectors of an interleaved pack.
+  static CN_INLINE Whole in_first(Whole) { return {}; }
+  static CN_INLINE Whole in_second(Whole) { return {}; }
+  static CN_INLINE int in_first(int count) { return std::min(2 * count, kPack); }
+  static CN_INLINE int in_second(int count) { return std::max(2 * count - kPack, 0); }
+
+  template <int... kLane>
+  static CN_INLINE V sample_indices(std::integer_sequence<int, kLane...>) {
+    return {typename V::Native{Real(kInterleaved ? Pairs<V>::sample_of(kLane) : kLane)...}};
+  }
+
+  Stored* re_ = nullptr;
+  Stored* im_ = nullptr;
+  int64_t stride_, bytes_ahead_;
+};
+
+}  // namespace complexnorm::cpu

@@ -1,0 +1,57 @@
+// The jobs whose answer depends on every channel. Each is one block, and so needs neither atomics
+// nor memory that was cleared beforehand.
+#include "core/finish.h"
+#include "cuda/block.cuh"
+#include "cuda/cuda.h"
+
+namespace complexnorm::cuda {
+
+struct Verdict {
+  unsigned holds;
+};
+
+CN_DEVICE Verdict merge(Verdict a, Verdict b) { return {a.holds & b.holds}; }
+
+// Calls test(c) on every channel. The result is valid in thread 0, after all calls have ended.
+template <class Test>
+CN_DEVICE bool holds_for_all(int64_t channels, Test test) {
+  Verdict verdict{true};
+  for (int64_t c = threadIdx.x; c < channels; c += kThreads) verdict.holds &= test(c);
+  __shared__ Verdict cells[kThreads];
+  return merge_across_block(verdict, 1, cells).holds;
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) update_kernel(const UpdateJob job) {
+  if (!can_update(job.statistics[0])) return;
+  const bool all_stored = holds_for_all(
+      job.channels, [&](int64_t c) { return update(job.running, job.rule, c, job.statistics[c]); });
+  if (threadIdx.x == 0) job.rule.count_batch(all_stored);
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    invertibility_kernel(const InvertibilityJob job) {
+  const bool all_invertible = holds_for_all(
+      job.channels, [&](int64_t c) { return is_invertible(job.parameters, c, job.dtype); });
+  if (threadIdx.x == 0) *job.all_invertible = all_invertible;
+}
+
+void run(const UpdateJob& job, cudaStream_t stream) {
+  if (job.channels > 0) launch(update_kernel, 1, stream, job);
+}
+
+void run(const InvertibilityJob& job, cudaStream_t stream) {
+  launch(invertibility_kernel, 1, stream, job);
+}
+
+// All kernels are compiled for the same architectures, so any one of them can tell. Other errors
+// are left for the launch to report.
+bool covers_current_device() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, invertibility_kernel);
+  if (status != cudaSuccess) cudaGetLastError();  // clears it
+  return status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
+         status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound &&
+         status != cudaErrorJitCompilationDisabled;
+}
+
+}  // namespace complexnorm::cuda

@@ -1,1 +1,0 @@
-"""Drop-ins for other libraries' layers: a table, one layer that reads it, and a converter."""

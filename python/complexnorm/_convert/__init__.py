@@ -1,0 +1,1 @@
+"""`convert`: recognises other libraries' layers, proves a drop-in equal, and swaps it in."""

@@ -1,0 +1,1 @@
+"""What every other folder builds on: the call, its checks, and the ties to torch."""

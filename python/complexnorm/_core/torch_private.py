@@ -1,0 +1,119 @@
+"""The private names of torch that the layers rely on. A test pins each."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+_F = TypeVar("_F", bound=Callable[..., object])
+Watch = Callable[[], bool]
+
+RealBatchNorm = torch.nn.modules.batchnorm._BatchNorm
+is_fake = torch._subclasses.fake_tensor.is_fake
+
+# Asked at every call, and so not wrapped.
+under_func_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+# Whether a tensor comes from torch.autograd.grad(..., is_grads_batched=True).
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+
+
+def under_mode() -> bool:
+    """Whether a dispatch or function mode is watching. The default-device mode does not count."""
+    if _dispatch_modes():
+        return True
+    return _has_function_modes() and not all(
+        isinstance(mode, DeviceContext)
+        for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def under_make_fx() -> bool:
+    key = torch._C._TorchDispatchModeKey.PROXY
+    modes = torch._C._get_dispatch_mode(key), torch._ops._get_dispatch_mode_pre_dispatch(key)
+    return any(mode is not None for mode in modes)
+
+
+@contextmanager
+def hidden_from_modes() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def under_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def under_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_recomputing() -> bool:
+    """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_restricted_view(view: Tensor) -> bool:
+    """Whether autograd forbids writing to `view`: it came from chunk, say, or from no_grad mode."""
+    autograd = torch._C._autograd
+    return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)
+
+
+def watch_for_writes(tensor: Tensor) -> Watch:
+    """A test of whether `tensor` has been written to since. It does not keep the memory alive."""
+    alias, version = tensor.detach(), tensor._version
+    alias.data = tensor.new_empty(0)  # it goes on sharing the version counter
+    return lambda: alias._version != version
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(name.endswith("_hooks") and hooks for name, hooks in vars(module).items())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its provisions for torch.func, which take a third of its time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """As torch.compiler.assume_constant_result, which would import torch._dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def process_group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type]
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """The groups that this process belongs to."""
+    groups = dist.distributed_c10d._world.pg_group_ranks  # with a number for a group of others
+    return [group for group in groups if isinstance(group, dist.ProcessGroup)]

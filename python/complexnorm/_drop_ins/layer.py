@@ -1,0 +1,193 @@
+"""The one layer that stands in for all others, by reading their row of the table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.call import Call, Settings, Update
+from .._core.checks import Input, check_eps, check_input
+from .._core.packing import Tensors, pack
+from .._layers.tracking import TrackingNorm
+from .._libraries.state_formats import Role
+from .._libraries.table import LIBRARIES, CallStyle, Library
+from .._routes.normalize import normalize
+
+_LAYOUTS = {"last": "last", "halves": "halves"}  # of the call styles that take one real tensor
+
+
+class DropIn(TrackingNorm):
+    """Has another library's state and call signature, and computes what its layer computes.
+
+    It starts without state. Pickles hold its attributes, which are therefore plain values and keep
+    their names.
+    """
+
+    eps: float
+    affine: bool
+
+    # Options that only some libraries have.
+    dim = 1  # the channel axis
+    complex_axis: int | None = None  # the axis of the halves, if that may be another
+    center = True
+    scale = True
+
+    def __init__(
+        self, library: str, call_style: CallStyle, arguments: Sequence[str], channels: int
+    ) -> None:
+        super().__init__()
+        self._library = library
+        self._form = call_style
+        self._arguments = tuple(arguments)
+        self.num_features = channels
+
+    def _state_owners(self) -> Sequence[nn.Module]:
+        """The modules that have the state and the settings."""
+        return (self,)
+
+    def _stored(self, role: Role) -> Tensors:
+        """The tensors of a role in the order of their packing, or none if any of them is None."""
+        names = LIBRARIES[self._library].state.fields[role].entries
+        tensors = tuple([getattr(owner, name) for owner in self._state_owners() for name in names])
+        return () if any(tensor is None for tensor in tensors) else tensors
+
+    @torch.no_grad()
+    def _assign(self, role: Role, value: Tensor | float) -> None:
+        """Set a role, if present, from a value that broadcasts to the native shape."""
+        stored = self._stored(role)
+        if not stored:
+            return
+        value = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+        if role == "counter":
+            sources: Tensors = (value,) * len(stored)
+        else:
+            shape = (
+                (self.num_features, 2, 2) if role in ("weight", "cov") else (self.num_features, 2)
+            )
+            packing = LIBRARIES[self._library].state.fields[role].packing
+            sources = pack(value.expand(shape), packing, stored)
+        for target, source in zip(stored, sources, strict=True):
+            target.copy_(source)
+
+    def reset_running_stats(self) -> None:
+        """Return to the original's initial statistics."""
+        variance = LIBRARIES[self._library].variance
+        self._assign("mean", 0)
+        self._assign("cov", variance * torch.eye(2, dtype=torch.float64, device="cpu"))
+        self._assign("counter", 0)
+
+    def reset_parameters(self) -> None:
+        """Return to the original's initial statistics, weight and bias."""
+        library = LIBRARIES[self._library]
+        self.reset_running_stats()
+        self._assign("weight", library.weight * torch.eye(2, dtype=torch.float64, device="cpu"))
+        self._assign("bias", 0)
+        if library.weight_spread and (weight := self._stored("weight")):
+            nn.init.uniform_(weight[1], -library.weight_spread, library.weight_spread)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != len(self._arguments):
+            args = self._bind(args, kwargs)
+        style = self._form
+        if style == "pair":
+            return self._normalize(args, None)
+        (input,) = args
+        layout = _LAYOUTS.get(style)
+        if not isinstance(input, Tensor):
+            if style == "object" and hasattr(input, "imag"):
+                return type(input)(*self._normalize((input.real, input.imag), None))
+        elif layout is None:
+            if not input.is_complex():
+                raise TypeError(f"{self._arguments[0]} must be complex, got a {input.dtype} tensor")
+        elif self.complex_axis not in (None, 1, 1 - input.ndim) and not input.is_complex():
+            re, im = input.tensor_split(2, self.complex_axis)
+            return torch.cat(self._normalize((re, im), None), self.complex_axis)
+        return self._normalize(input, layout)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        rest = self._arguments[len(args) :]
+        if len(args) > len(self._arguments) or set(kwargs) != set(rest):
+            raise TypeError(
+                f"this {self._library} drop-in is called as layer({', '.join(self._arguments)}), "
+                f"got {len(args)} positional arguments and the keywords {list(kwargs)}"
+            )
+        return (*args, *[kwargs[name] for name in rest])
+
+    def _checked_input(self, input: Input, layout: str | None) -> tuple[Tensors, int, int]:
+        """The input's tensors, its layout's number and its channel axis."""
+        dim = self.dim
+        tensors, code, ndim, channels = check_input(input, layout, dim)
+        if channels != self.num_features:
+            raise ValueError(
+                f"input must have {self.num_features} complex channels on axis {dim}, got "
+                f"{channels} in shape {tuple(tensors[0].shape)}"
+            )
+        return tensors, code, dim % ndim
+
+    def _normalize(self, input: Input, layout: str | None) -> Any:
+        tensors, code, channel_dim = self._checked_input(input, layout)
+        library = LIBRARIES[self._library]
+        conventions, eps = library.conventions, check_eps(self.eps)
+        weight, bias, mean, cov, counters = self._state(library)
+        centre, scale = self.center, self.scale
+        if counters and not (centre and scale):
+            mean = mean if centre else self._zeros("mean", counters[0].device)
+            cov = cov if scale else self._zeros("cov", counters[0].device)
+
+        tracks = bool(mean and cov) and self.track_running_stats
+        learning = self.training
+        if self.use_global_stats:
+            self._check_can_freeze(tracks)
+            learning = False
+        reads_running = tracks and not learning
+        settings = Settings(
+            layout=code,
+            channel_dim=channel_dim,
+            batch_statistics=not reads_running,
+            eps=0.0 if reads_running and not conventions.eps_in_eval else eps,
+            correction=int(conventions.batch_unbiased),
+            centre=centre,
+            scale=scale,
+        )
+        call = Call(tensors, settings, weight=weight, bias=bias, packings=library.state.packings)
+        if tracks:
+            call.running_mean, call.running_cov = mean, cov
+        if learning:
+            settings.process_group = self._group_to_sync_with()
+            if tracks:
+                call.update = Update(
+                    momentum=self.momentum,
+                    counters=counters if library.counts or self.momentum is None else (),
+                    correction=int(conventions.running_unbiased),
+                    eps=eps if conventions.eps_in_running else 0.0,
+                )
+        return normalize(call)
+
+    def _state(self, library: Library) -> Sequence[Tensors]:
+        """The tensors of the weight, the bias, the mean, the covariance and the counter."""
+        registered = {**self._parameters, **self._buffers}
+        state = []
+        for role, names in library.state.entries_by_role:
+            tensors: Tensors = ()
+            for name in names:
+                tensor = registered.get(name)
+                if tensor is None:  # absent, or parametrised, say. getattr is ten times slower.
+                    tensors = () if name in registered else self._stored(role)
+                    break
+                tensors += (tensor,)
+            state.append(tensors)
+        return state
+
+    def _zeros(self, role: Role, device: torch.device) -> Tensors:
+        """Stands in for a statistic that the layer neither stores nor applies."""
+        field = LIBRARIES[self._library].state.fields[role]
+        return tuple(
+            torch.zeros(field.shape(self.num_features), device=device) for _ in field.names
+        )
+
+    def extra_repr(self) -> str:
+        options = [name for name in LIBRARIES[self._library].options if name in vars(self)]
+        names = ["eps", "momentum", "affine", "track_running_stats", *options]
+        settings = [f"{name}={getattr(self, name)!r}" for name in names]
+        return ", ".join([repr(self._library), f"channels={self.num_features}", *settings])

@@ -1,0 +1,210 @@
+"""Finds and loads the compiled kernels: those installed, or else those in the JIT cache."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from .._build import cuda_toolkit, jit, recipe, variables
+from .._build.toolchain import BuildError, NoToolkitError, Torch
+from .._core.torch_private import constant_when_compiled
+from . import scratch
+
+_TORCH = Torch.imported()
+_PACKAGE = Path(__file__).parents[1]  # where an installation puts the binaries
+_BUILD_COMMAND = "`python -m complexnorm build`"
+
+_lock = threading.RLock()
+_binaries: dict[str, ModuleType | None] = {}
+_covered_cards: dict[int, bool] = {}
+
+# Called once the CPU binary has declared the public ops.
+on_ops_declared: list[Callable[[], None]] = []
+
+
+def binary(device_type: str) -> ModuleType | None:
+    """The loaded binary for a type of device, or None where the reference has to serve."""
+    if device_type not in _binaries:
+        with _lock:
+            if device_type not in _binaries:
+                _binaries[device_type] = _first_use(device_type)
+    return _binaries[device_type]
+
+
+def binary_for(tensor: torch.Tensor) -> ModuleType | None:
+    """The binary whose kernels can run on the tensor's device."""
+    if tensor.is_cpu:
+        return _binaries.get("cpu") or binary("cpu")
+    device = tensor.device
+    return binary(device.type) if has_kernels(device) else None
+
+
+@constant_when_compiled
+def has_kernels(device: torch.device) -> bool:
+    module = binary(device.type)
+    if module is None or device.type != "cuda":
+        return module is not None
+    if device.index not in _covered_cards:
+        _covered_cards[device.index] = _covers(module, device)
+    return _covered_cards[device.index]
+
+
+def _covers(module: ModuleType, card: torch.device) -> bool:
+    """Whether the CUDA binary has code for `card`. Warns for the first card that it lacks."""
+    if not torch.cuda.is_available():  # only a fake tensor can be there
+        return True
+    with torch.cuda.device(card):
+        if module.covers_current_device():
+            return True
+    capability = ".".join(map(str, torch.cuda.get_device_capability(card)))
+    problem = (
+        f"complexnorm's CUDA kernels were built for {', '.join(module.architectures)}, which does "
+        f"not cover the {torch.cuda.get_device_name(card)}"
+    )
+    cure = f"Reinstall with TORCH_CUDA_ARCH_LIST={capability} and --no-cache-dir."
+    if variables.cuda_required():
+        raise BuildError(f"{problem}, and COMPLEXNORM_CUDA=1 requires them. {cure}")
+    if all(_covered_cards.values()):
+        warnings.warn(f"{problem}, so it runs slower plain PyTorch. {cure}", stacklevel=2)
+    return False
+
+
+def already_built(device_type: str) -> ModuleType | None:
+    """As `binary`, except that a missing one is neither built nor complained of."""
+    with _lock:
+        if device_type not in _binaries and _wanted(device_type):
+            if device_type != "cpu" and already_built("cpu") is None:
+                return None
+            if module := _import_any(device_type):
+                _binaries[device_type] = _attach(device_type, module)
+        return _binaries.get(device_type)
+
+
+def load_installed() -> None:
+    """Load what needs no building, which is all that importing the package does."""
+    _TORCH.check()
+    variables.check()
+    already_built("cpu")
+    with contextlib.suppress(ImportError):  # the CPU still works, and the first use on CUDA raises
+        already_built("cuda")
+
+
+def build(device_type: str) -> ModuleType | None:
+    """Build and load a binary unless there is one that loads. None if the settings rule it out."""
+    with _lock:
+        with contextlib.suppress(ImportError):
+            if module := already_built(device_type):
+                return module
+        if not _wanted(device_type):
+            return None
+        module = _import(device_type, jit.Target(device_type, _TORCH).build())
+        _binaries[device_type] = _attach(device_type, module)
+        return module
+
+
+def is_installed(module: ModuleType) -> bool:
+    return Path(str(module.__file__)).parent == _PACKAGE
+
+
+def _wanted(device_type: str) -> bool:
+    if variables.reference_only():
+        return False
+    if device_type == "cuda":  # ROCm calls its devices "cuda" too
+        return variables.cuda_required() or not (variables.cuda_forbidden() or _TORCH.cuda is None)
+    return device_type == "cpu"
+
+
+def _first_use(device_type: str) -> ModuleType | None:
+    if not _wanted(device_type):
+        return None
+    if device_type != "cpu" and binary("cpu") is None:  # it declares the ops
+        return None
+    if module := already_built(device_type):
+        return module
+    cure = f"To get them, run {_BUILD_COMMAND}."
+    if device_type == "cuda" and _TORCH.cuda:
+        cure += f" If you have no CUDA toolkit, first {cuda_toolkit.how_to_get(_TORCH)}."
+    if variables.jit_forced() or (recipe.IN_CHECKOUT and _installed("cpu") is None):
+        try:
+            return build(device_type)
+        except NoToolkitError as error:
+            cure = str(error)
+    missing = f"complexnorm has no {device_type.upper()} kernels"
+    if device_type == "cuda" and variables.cuda_required():
+        raise BuildError(f"{missing}, which COMPLEXNORM_CUDA=1 requires. {cure}")
+    warnings.warn(f"{missing}, and runs slower plain PyTorch instead. {cure}", stacklevel=2)
+    return None
+
+
+def _installed(device_type: str) -> Path | None:
+    files = (_PACKAGE / f"_{device_type}{suffix}" for suffix in EXTENSION_SUFFIXES)
+    return next(filter(Path.is_file, files), None)
+
+
+def _candidates(device_type: str) -> Iterator[Path]:
+    if not variables.jit_forced() and (path := _installed(device_type)):
+        yield path
+    if recipe.CSRC.is_dir() and (path := jit.Target(device_type, _TORCH).finished()):
+        yield path
+
+
+def _import_any(device_type: str) -> ModuleType | None:
+    """The first candidate that loads. If some exist but none loads, the first one's error."""
+    errors = []
+    for path in _candidates(device_type):
+        try:
+            return _import(device_type, path)
+        except ImportError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _import(device_type: str, path: Path) -> ModuleType:
+    name = f"complexnorm._{device_type}"
+    if name in sys.modules:  # a second library that declared the same ops would crash the process
+        return sys.modules[name]
+    loader = ExtensionFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"complexnorm cannot load {path} under torch {_TORCH.version}: {error}\n"
+            f"Delete that file and run {_BUILD_COMMAND}, or reinstall complexnorm."
+        ) from error
+    sys.modules[name] = module
+    return module
+
+
+def _attach(device_type: str, module: ModuleType) -> ModuleType:
+    if device_type == "cpu":
+        # This raises if the user's scratch limit is malformed, and loading is then tried again.
+        # It therefore comes before the callbacks, which must not run twice.
+        scratch.attach(module)
+        for callback in on_ops_declared:
+            callback()
+    else:
+        module.share_scratch_ledger(sys.modules["complexnorm._cpu"].scratch_ledger)
+    return module
+
+
+def _renew_lock() -> None:
+    """A thread that was building during a fork does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,31 @@
+"""What the layers that pool over the batch have in common."""
+
+import torch.distributed as dist
+
+from .._core.collectives import GroupHandle
+from .base import ComplexNorm
+
+
+class TrackingNorm(ComplexNorm):
+    """A batch norm, native or drop-in, that update_bn and the sync converters can work on.
+
+    It is no subclass of _BatchNorm, which torch's converter would replace with a real layer.
+    """
+
+    momentum: float | None
+    track_running_stats: bool
+    use_global_stats = False
+    _sync: GroupHandle | None = None  # present in a synchronised layer
+
+    def reset_running_stats(self) -> None:
+        raise NotImplementedError
+
+    def _check_can_freeze(self, has_statistics: bool) -> None:
+        if self.use_global_stats and not has_statistics:
+            raise ValueError(
+                "use_global_stats=True needs running statistics, got track_running_stats=False"
+            )
+
+    def _group_to_sync_with(self) -> dist.ProcessGroup | None:
+        """The ranks to pool batch statistics with in a training call, if any."""
+        return None if self._sync is None else self._sync.group_to_sync_with()

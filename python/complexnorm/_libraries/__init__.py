@@ -1,0 +1,1 @@
+"""What other libraries' layers compute, store and are called with. It is data, and runs nothing."""

@@ -1,0 +1,46 @@
+"""Keeps a native layer from misreading another library's checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .state_formats import NATIVE_FORMAT
+from .table import LIBRARIES, Library
+
+
+def foreign_checkpoint_error(
+    state_dict: Mapping[str, Any], prefix: str, version: int | None
+) -> str | None:
+    """What to tell someone who loads this into a native layer, if another library wrote it."""
+    state = {
+        key.removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix) and isinstance(value, Tensor)
+    }
+    # Where the shapes could be ours, only the version tells: theirs is torch's default of 1.
+    has_our_shapes = NATIVE_FORMAT.channels(state) is not None
+    if has_our_shapes and version != 1:
+        return None
+    names = [name for name, library in LIBRARIES.items() if _wrote(library, state)]
+    if not names:
+        return None
+    layers = " or ".join(f"complexnorm.compat.drop_in({name!r}, ...)" for name in names)
+    layer = prefix.rstrip(".") or "this layer"
+    advice = (
+        f"comes from another library's complex batch norm, and means something else in "
+        f"complexnorm's own. Load it into {layers}, or into the original model, before or after "
+        "complexnorm.convert(model)."
+    )
+    if not has_our_shapes:
+        return f"The state of {layer} {advice}"
+    return (
+        f"The state of {layer} has version 1. If it is from a traced or scripted module of ours, "
+        f"which loses the version, load dict(state_dict) instead. Otherwise it {advice}"
+    )
+
+
+def _wrote(library: Library, state: Mapping[str, Tensor]) -> bool:
+    if library.children:
+        return {key.partition(".")[0] for key in state} == set(library.children)
+    return library.state.channels(state) is not None

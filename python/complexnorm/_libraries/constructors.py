@@ -1,0 +1,116 @@
+"""The libraries' constructors: their arguments and defaults, reduced to one configuration."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.checks import check_integer
+
+Device = torch.device | str | int | None
+
+
+class Configuration(NamedTuple):
+    channels: int
+    eps: float
+    momentum: float | None
+    affine: bool
+    track_running_stats: bool
+    without: tuple[str, ...] = ()  # roles that are left out beyond those two switches
+    options: Mapping[str, Any] = {}  # further attributes of the layer
+    device: Device = None
+    dtype: torch.dtype | None = None
+
+
+def _half(name: str, size: int) -> int:
+    check_integer(name, size)
+    if size % 2:
+        raise ValueError(f"{name} counts real and imaginary parts, so it must be even, got {size}")
+    return size // 2
+
+
+def common(
+    num_features: int,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = True,
+) -> Configuration:
+    return Configuration(num_features, eps, momentum, affine, track_running_stats)
+
+
+def untracked(
+    num_features: int,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = False,
+) -> Configuration:
+    return Configuration(num_features, eps, momentum, affine, track_running_stats)
+
+
+def real_batch_norm(
+    num_features: int,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = True,
+    device: Device = None,
+    dtype: torch.dtype | None = None,
+    *,
+    bias: bool = True,
+) -> Configuration:
+    configuration = Configuration(num_features, eps, momentum, affine, track_running_stats)
+    return configuration._replace(without=() if bias else ("bias",), device=device, dtype=dtype)
+
+
+def dccrn(
+    num_features: int,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = True,
+    complex_axis: int = 1,
+) -> Configuration:
+    check_integer("complex_axis", complex_axis)
+    configuration = Configuration(
+        _half("num_features", num_features), eps, momentum, affine, track_running_stats
+    )
+    return configuration._replace(options={"complex_axis": complex_axis})
+
+
+def torchcvnn(
+    num_features: int,
+    eps: float = 1e-5,
+    momentum: float | None = 0.1,
+    affine: bool = True,
+    track_running_stats: bool = True,
+    device: Device = None,
+    cdtype: torch.dtype = torch.complex64,
+) -> Configuration:
+    if not (isinstance(cdtype, torch.dtype) and cdtype.is_complex):
+        raise TypeError(f"cdtype must be a complex torch.dtype, got {cdtype!r}")
+    configuration = Configuration(num_features, eps, momentum, affine, track_running_stats)
+    return configuration._replace(device=device, dtype=cdtype)
+
+
+def speechbrain(
+    input_shape: Sequence[int] | None = None,
+    input_size: int | None = None,
+    dim: int = -1,
+    eps: float = 1e-4,
+    momentum: float | None = 0.1,
+    scale: bool = True,
+    center: bool = True,
+    track_running_stats: bool = True,
+) -> Configuration:
+    check_integer("dim", dim)
+    if input_size is not None:
+        channels = _half("input_size", input_size)
+    elif input_shape is not None:
+        channels = _half(f"input_shape[{dim}]", input_shape[dim])
+    else:
+        raise ValueError("input_shape or input_size must be given, got neither")
+    without = (() if scale else ("weight", "cov")) + (() if center else ("bias", "mean"))
+    options = {"dim": dim, "scale": scale, "center": center, "num_complex_features": channels}
+    return Configuration(channels, eps, momentum, True, track_running_stats, without, options)

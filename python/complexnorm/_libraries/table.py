@@ -1,0 +1,109 @@
+"""The table: what each library's layer computes, stores and is called with."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from . import constructors
+from .state_formats import (
+    COMPLEX_VECTORS,
+    GAMMA_BETA,
+    MATRIX_AXES_FIRST,
+    PER_PART,
+    SEPARATE,
+    THREE_COLUMNS,
+    StateFormat,
+)
+
+# Two arguments (re, im); real (N, 2C, ...); real (N, C, ..., 2); a complex tensor; and an object
+# with the attributes real and imag. Conversion tries them in this order, the more general first:
+# halves may lie along the last axis, and a drop-in for a real form takes complex tensors too.
+CallStyle = Literal["pair", "halves", "last", "complex", "object"]
+
+
+class Conventions(NamedTuple):
+    """Where libraries differ in the formula. The defaults are ours."""
+
+    batch_unbiased: bool = False
+    running_unbiased: bool = True
+    eps_in_running: bool = False
+    eps_in_eval: bool = True
+
+
+class Library(NamedTuple):
+    state: StateFormat
+    conventions: Conventions
+    call_style: CallStyle
+    arguments: str  # the names of those of forward
+    constructor: Callable[..., constructors.Configuration] = constructors.common
+    options: tuple[str, ...] = ()  # the attributes that its constructor adds
+    weight: float = 1.0  # initially, on the diagonal
+    weight_spread: float = 0.0  # the off-diagonal starts uniform within this
+    variance: float = 1.0  # initially
+    counts: bool = True  # whether num_batches_tracked moves
+    children: tuple[str, ...] = ()  # the names of a split layer's two real batch norms
+
+
+_BIASED = Conventions(running_unbiased=False)
+_EPS_STORED = Conventions(running_unbiased=False, eps_in_running=True, eps_in_eval=False)
+_EPS_TWICE = Conventions(eps_in_running=True)
+_UNBIASED = Conventions(batch_unbiased=True)
+_ROOT_TWO, _ROOT_HALF = math.sqrt(2), math.sqrt(0.5)
+
+
+def _split(
+    children: str, call_style: CallStyle, argument: str, like_torch: bool = False
+) -> Library:
+    constructor = constructors.real_batch_norm if like_torch else constructors.common
+    return Library(
+        PER_PART, Conventions(), call_style, argument, constructor, children=tuple(children.split())
+    )
+
+
+# Pickles hold these names.
+LIBRARIES = {
+    "se_dcunet": Library(SEPARATE, _BIASED, "pair", "xr xi", weight_spread=0.9),
+    "dccrn": Library(
+        SEPARATE,
+        _BIASED,
+        "halves",
+        "inputs",
+        constructors.dccrn,
+        ("complex_axis",),
+        weight_spread=0.9,
+    ),
+    "espnet_dcunet": Library(
+        SEPARATE, _BIASED, "complex", "x", constructors.untracked, weight_spread=0.9
+    ),
+    "complexpytorch": Library(
+        THREE_COLUMNS, _EPS_TWICE, "complex", "input", weight=_ROOT_TWO, variance=_ROOT_TWO
+    ),
+    "torchcvnn": Library(
+        COMPLEX_VECTORS,
+        _UNBIASED,
+        "complex",
+        "z",
+        constructors.torchcvnn,
+        weight=_ROOT_HALF,
+        variance=_ROOT_HALF,
+        counts=False,
+    ),
+    "cplxmodule": Library(MATRIX_AXES_FIRST, _EPS_STORED, "object", "input"),
+    "complextorch": Library(MATRIX_AXES_FIRST, _EPS_STORED, "complex", "input", weight=_ROOT_HALF),
+    "speechbrain": Library(
+        GAMMA_BETA,
+        _EPS_STORED,
+        "halves",
+        "input",
+        constructors.speechbrain,
+        ("dim", "scale", "center", "num_complex_features"),
+        weight=_ROOT_HALF,
+        variance=_ROOT_HALF,
+    ),
+    "asteroid": _split("re_module im_module", "complex", "x", like_torch=True),
+    "frcrn": _split("bn_re bn_im", "last", "x", like_torch=True),
+    "pheepa_dcunet": _split("real_b im_b", "last", "x"),
+    "complexnn": _split("real_bn imag_bn", "complex", "inp"),
+    "complexpytorch_naive": _split("bn_r bn_i", "complex", "input"),
+    "complextorch_naive": _split("bn_r bn_i", "complex", "input"),
+}

@@ -1,0 +1,71 @@
+"""Turns synchronised statistics on and off throughout a model."""
+
+import warnings
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._core.collectives import GroupHandle
+from .._core.torch_private import RealBatchNorm
+from .._layers.batch_norm import PLAIN_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
+from .._layers.tracking import TrackingNorm
+from .tree import replace_modules
+
+_PLAIN_CLASS = "_class_before_sync"
+
+
+class AnyRankBatchNorm(RealBatchNorm):
+    """What a real SyncBatchNorm of unknown origin reverts to."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
+
+
+def convert_sync_batchnorm(
+    model: nn.Module, process_group: dist.ProcessGroup | None = None
+) -> nn.Module:
+    """Synchronise every batch norm in ``model``: ours, drop-ins and torch's real ones.
+
+    Parameters, buffers and the training mode stay the same objects and values. Returns the model,
+    or its replacement if it is itself a real batch norm.
+    """
+    handle = GroupHandle(process_group)
+
+    def synchronised(module: nn.Module) -> nn.Module | None:
+        if isinstance(module, TrackingNorm):
+            if type(module) in PLAIN_LAYERS:  # a subclass keeps its class, and so its behaviour
+                ranks = module._ranks
+                module.__class__ = SyncComplexBatchNorm  # in place, so that hooks stay bound to it
+                module._ranks = ranks
+            module._sync = handle
+            return module
+        if isinstance(module, RealBatchNorm):
+            converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+            plain = getattr(module, _PLAIN_CLASS, type(module))
+            if plain in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                setattr(converted, _PLAIN_CLASS, plain)
+            return converted
+        return None
+
+    return replace_modules(model, synchronised)
+
+
+def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
+    """Undo :func:`convert_sync_batchnorm`, also for layers that were built synchronised."""
+    for module in model.modules():
+        if type(module) is SyncComplexBatchNorm:
+            by_ranks = {layer._ranks: layer for layer in PLAIN_LAYERS}
+            module.__class__ = by_ranks.get(module._ranks, ComplexBatchNorm)  # type: ignore[assignment]
+        elif type(module) is nn.SyncBatchNorm:
+            module.__class__ = vars(module).pop(_PLAIN_CLASS, AnyRankBatchNorm)
+            del module.process_group
+        elif isinstance(module, nn.SyncBatchNorm):
+            warnings.warn(
+                f"complexnorm left a {type(module).__name__} synchronised: it is a subclass of "
+                "SyncBatchNorm, whose own behaviour a plain layer would lose.",
+                stacklevel=2,
+            )
+        if isinstance(module, TrackingNorm):
+            vars(module).pop("_sync", None)
+    return model

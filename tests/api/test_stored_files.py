@@ -1,0 +1,112 @@
+"""What a release stored opens for good. Add files to tests/checkpoints, and never change one."""
+
+import copy
+import io
+import pickletools
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import complexnorm as cn
+from tests.drop_ins.originals import assert_same_function, original
+from tests.support import oracle
+
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+
+PICKLED_NAMES = {
+    "complexnorm.ComplexBatchNorm",
+    "complexnorm.ComplexBatchNorm1d",
+    "complexnorm.ComplexBatchNorm2d",
+    "complexnorm.ComplexBatchNorm3d",
+    "complexnorm.SyncComplexBatchNorm",
+    "complexnorm._collectives.GroupHandle",
+    "complexnorm._sync_conversion.AnyRankBatchNorm",
+    "complexnorm.compat._DropIn",
+    "complexnorm.compat._Part",
+    "complexnorm.compat._SplitDropIn",
+}
+
+
+def load(name):
+    return torch.load(CHECKPOINTS / name, weights_only=False)
+
+
+def our_names_in(file):
+    with zipfile.ZipFile(file) as archive:
+        (entry,) = (name for name in archive.namelist() if name.endswith("data.pkl"))
+        opcodes = pickletools.genops(archive.read(entry))
+    names = {name.replace(" ", ".") for opcode, name, _ in opcodes if opcode.name == "GLOBAL"}
+    return {name for name in names if name.startswith("complexnorm.")}
+
+
+def test_the_files_hold_every_name_that_a_pickle_can_and_saving_again_adds_none():
+    files = sorted(CHECKPOINTS.glob("*.pt"))
+    assert set().union(*map(our_names_in, files)) == PICKLED_NAMES
+    for file in files:
+        torch.save(load(file.name), saved := io.BytesIO())
+        assert our_names_in(saved) <= PICKLED_NAMES
+
+
+def stored_model():
+    return nn.Sequential(
+        cn.ComplexBatchNorm1d(3, 1e-3, None, activation=nn.PReLU(3), inplace=True),
+        cn.ComplexBatchNorm(3, whiten=False, use_global_stats=True),
+        cn.SyncComplexBatchNorm(3, affine=False, activation=nn.LeakyReLU(0.2)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["state_dict", "module"])
+def test_checkpoint_of_format_2_opens_and_trains_on(kind):
+    stored = torch.load(CHECKPOINTS / "format2_state_dict.pt")
+    if kind == "module":
+        model = load("format2_module.pt")
+    else:
+        model = stored_model()
+        model.load_state_dict(stored["state"])
+    assert repr(model) == repr(stored_model())
+    torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
+    oracle.assert_close(model.eval()(stored["input"].clone()), stored["eval_output"])
+    model.train()(stored["input"].clone()).abs().sum().backward()
+    assert model[0].num_batches_tracked == stored["state"]["0.num_batches_tracked"] + 1
+
+
+def test_pickled_drop_ins_compute_what_their_originals_do():
+    layers = load("format2_drop_ins.pt")
+    assert len(layers) == 14
+    for name, layer in layers.items():
+        truth = original(name, eps=0.05)
+        truth.load_state_dict(layer.state_dict())
+        assert_same_function(layer, truth, name)
+
+
+def test_every_kind_of_pickled_module_gives_the_results_of_its_release():
+    entries = load("format2_every_name.pt")
+    assert len(entries) == 13
+    for entry in entries.values():
+        for mode in ("eval", "training"):
+            output = entry["module"].train(mode == "training")(*copy.deepcopy(entry["inputs"]))
+            torch.testing.assert_close(output, entry[f"{mode}_output"])
+        torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
+
+
+def test_pickled_synchronised_layers_remember_what_they_were():
+    entries = load("format2_every_name.pt")
+    for name, kind in (
+        ("synchronised 2d", cn.ComplexBatchNorm2d),
+        ("synchronised real", nn.BatchNorm2d),
+    ):
+        assert type(cn.revert_sync_batchnorm(entries[name]["module"])) is kind
+
+
+def test_exported_program_computes_differentiates_and_tracks():
+    model = torch.export.load(CHECKPOINTS / "format2_program.pt2").module()
+    stored = torch.load(CHECKPOINTS / "format2_program_results.pt")
+    output = model(x := stored["input"].requires_grad_())
+    output.backward(stored["grad_output"])
+    torch.testing.assert_close(
+        (output, x.grad, dict(model.state_dict())),
+        (stored["output"], stored["grad_input"], dict(stored["state_after"])),
+    )

@@ -1,0 +1,36 @@
+"""The benchmarks run, and would not time a wrong result. Nothing here depends on a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import contenders, memory
+from benchmarks.cases import CASES
+
+
+def test_short_run_writes_table_json_and_chart(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--short", "--cases", "tiny", "--out", tmp_path]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert "| tiny |" in printed
+    (row,) = json.loads((tmp_path / "benchmark.json").read_text())["table"]
+    assert set(row["timings"]) == {"ours", "real", "floor", "eager"}
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_rival_passes_the_check_and_a_layer_that_does_not_whiten_fails_it():
+    case, cpu = CASES["tiny"], torch.device("cpu")
+    judge = contenders.Judge(case, case.sample(cpu), case.sample(cpu))
+    for name in contenders.LIBRARIES:
+        judge.checked_step(contenders.library(name, case.channels, rank=4))
+    with pytest.raises(ArithmeticError):
+        judge.checked_step(contenders.ours(case, whiten=False))
+
+
+def test_in_place_saves_over_a_third_of_what_the_demo_keeps_for_backward(monkeypatch):
+    monkeypatch.setattr(memory, "WAVES", (4, 16_000))
+    saved = {name: sizes[0] for name, sizes in memory.measure_memory().items()}
+    assert saved.pop("ours, fused and in place") < 0.65 * min(saved.values())

@@ -1,0 +1,80 @@
+"""Drop-ins on two ranks, which meet through a file."""
+
+import copy
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import complexnorm as cn
+
+from .originals import (
+    LAYOUTS,
+    assert_matches,
+    call,
+    drop_in,
+    is_drop_in,
+    original,
+    randomize,
+    sample,
+    step,
+)
+
+
+def assert_pools_statistics(layer, whole, name):
+    """Equal to `whole` on the joined batch, from shares of 1 and 5 samples."""
+    share = slice(1, None) if dist.get_rank() else slice(1)
+    z, grad_output = sample((6, 3, 2, 5)), sample((6, 3, 2, 5))
+    found = step(layer, name, z[share], grad_output[share])
+    expected = step(whole, name, z, grad_output)
+    for key in expected:
+        if key.startswith("grad/"):
+            dist.all_reduce(found[key])
+        else:
+            expected[key] = expected[key][share]
+    assert_matches(found, expected)
+    assert_matches(layer.state_dict(), whole.state_dict())
+
+
+def drop_ins_can_be_synchronised_and_reverted():
+    for name in LAYOUTS:
+        whole = randomize(drop_in(name))
+        layer = cn.convert_sync_batchnorm(copy.deepcopy(whole))
+        assert_pools_statistics(layer, whole, name)
+        z = sample() + dist.get_rank()
+        assert_matches(call(cn.revert_sync_batchnorm(layer), name, z), call(whole, name, z))
+
+
+def synchronised_originals_give_synchronised_drop_ins():
+    for group in (None, dist.new_group([0, 1])):
+        whole = randomize(original("frcrn"))
+        layer = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole), group)
+        layer = cn.convert(layer, strict=True)
+        assert is_drop_in(layer)
+        assert_pools_statistics(layer, whole, "frcrn")
+
+
+def converted_split_layer_warns_once_of_training_alone():
+    layer = nn.SyncBatchNorm.convert_sync_batchnorm(cn.convert(original("frcrn"), strict=True))
+    call(layer.eval(), "frcrn", sample())
+    call(drop_in("frcrn"), "frcrn", sample())
+    with pytest.warns(UserWarning, match="complexnorm.convert_sync_batchnorm"):
+        call(layer.train(), "frcrn", sample())
+    call(layer, "frcrn", sample())
+
+
+def on_each_rank(rank, path):
+    dist.init_process_group("gloo", path.as_uri(), timedelta(seconds=120), 2, rank)
+    torch.manual_seed(0)
+    warnings.filterwarnings("error", "complexnorm")
+    drop_ins_can_be_synchronised_and_reverted()
+    synchronised_originals_give_synchronised_drop_ins()
+    converted_split_layer_warns_once_of_training_alone()
+    dist.destroy_process_group()
+
+
+def test_drop_ins_on_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(on_each_rank, (tmp_path / "store",), nprocs=2)

@@ -1,0 +1,75 @@
+"""The same input gives the same bits, whatever the threads, the scratch limit or the pages."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import complexnorm as cn
+from tests.support.processes import run_python
+from tests.support.steps import training_step
+
+SHAPES = {
+    "one channel": (3, 1, 20_000),
+    "planes": (6, 7, 3001),
+    "short planes": (700, 5, 17),
+    "folded columns": (20_001, 3),
+    "tiny planes": (2500, 5, 3),
+    "wide columns": (1100, 300),
+}
+DTYPES = [torch.complex64, torch.complex128]
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SHAPES)
+def test_thread_count_changes_no_bit(name, dtype, set_threads):
+    results = []
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        results.append(training_step(SHAPES[name], "cpu", dtype))
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", list(SHAPES)[1:])
+def test_scratch_limit_changes_no_bit(name, dtype, device, isa):
+    cn.scratch.reset_peak()
+    expected = training_step(SHAPES[name], device, dtype)
+    unlimited = cn.scratch.stats()["peak"]
+    for limit in (unlimited * 3 // 4, unlimited * 2 // 5):
+        cn.scratch.set_limit(limit)
+        cn.scratch.reset_peak()
+        torch.testing.assert_close(
+            training_step(SHAPES[name], device, dtype), expected, rtol=0, atol=0
+        )
+        assert cn.scratch.stats()["peak"] <= limit
+
+
+@pytest.mark.cpu_kernels
+def test_environment_chooses_the_instruction_set_and_forbids_huge_pages():
+    code = """
+        import pathlib, torch, complexnorm as cn
+        y = cn.ComplexBatchNorm(1)(torch.randn(2**21, 1, dtype=torch.complex64))
+        middle, inside = y.data_ptr() + y.nbytes // 2, False
+        for line in pathlib.Path("/proc/self/smaps").read_text().splitlines():
+            head = line.split()[0]
+            if "-" in head:
+                inside = middle in range(*(int(end, 16) for end in head.split("-")))
+            elif inside and head == "VmFlags:":
+                print(cn.build_info()["cpu_isa"], "hg" in line.split())
+    """
+    plain = run_python(code, COMPLEXNORM_CPU_ISA="baseline", COMPLEXNORM_HUGE_PAGES="0")
+    assert plain.stdout.split() == ["baseline", "False"]
+    best = run_python(code, COMPLEXNORM_CPU_ISA="avx512")
+    offered = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    assert best.stdout.split() == [cn.build_info()["cpu_isa"], str(offered)]
+    unknown = run_python(code, check=False, COMPLEXNORM_CPU_ISA="sse9")
+    assert "must be baseline, avx2 or avx512" in unknown.stderr

@@ -1,0 +1,169 @@
+"""torch.ops.complexnorm.* check their own arguments, since C++ and saved programs call them."""
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.forms import FORMS, as_leaf, channels_last, parts_of, to_form
+
+raw = torch.ops.complexnorm
+OPS = [
+    "batch_norm",
+    "batch_norm_backward",
+    "_normalize",
+    "_normalize_backward",
+    "_update_running_statistics",
+]
+LAYOUTS = {"complex": 0, "pair": 0, "last": 1, "halves": 2}
+
+
+def good_arguments(op, device):
+    """A valid value for every argument of any op, by name."""
+    x = oracle.sample((4, 3, 5), device)
+
+    def table(*shape):
+        return torch.ones(shape, dtype=torch.float64, device=device)
+
+    values = {
+        **oracle.random_state(3, device),
+        **{name: [x.clone()] for name in ("input", "grad_output")},
+        "statistics": raw.batch_norm([x], *[None] * 6, 1e-5, True, 0, 0, 1)[1],
+        "slope": table(3),
+        "negative_slope": None,
+        "counters": [torch.tensor(0, device=device)],
+        "momentum": None,
+        "momentum_tensor": table() / 2,
+        "mean_packing": 0,
+        "cov_packing": 0,
+        "group_name": None,
+        "output_mask": [True] * 4,
+        "input_is_output": False,
+        "eps": 1e-5,
+        "batch_statistics": True,
+        "whiten": True,
+        "correction": 0,
+        "layout": 0,
+        "channel_dim": 1,
+    }
+    if op is raw._update_running_statistics.default:
+        values.update({name: [values[name]] for name in ("running_mean", "running_cov")})
+    elif op is raw._normalize.default:
+        values["batch_statistics"] = False
+    return {argument.name: values[argument.name] for argument in op._schema.arguments}
+
+
+def spoiled(name, value, written):
+    if isinstance(value, torch.Tensor):
+        yield value.int()
+        yield value.new_ones(2, 7)
+        if value.ndim:
+            yield value[:2]
+        if written and value.ndim:
+            yield value[:1].expand_as(value)
+        if name == "statistics":
+            yield from (value.float(), value.mT.contiguous().mT)
+        if name.startswith("running") and not written:
+            yield None
+        if value.is_cuda:
+            yield value.cpu()
+    elif isinstance(value, list) and written:
+        yield from ([bad] for bad in spoiled(name, value[0].float(), written))
+    elif isinstance(value, list) and name != "output_mask":
+        (x,) = value
+        yield from ([x.real], [x, x], [x.real] * 3, [x.real, x.imag[:2]], [x[:, :2]], [x[0, 0]])
+        yield []
+    else:
+        yield from {
+            "eps": [-1.0, float("nan")],
+            "correction": [2],
+            "layout": [-1, 1, 2, 3],
+            "channel_dim": [-4, 3],
+            "negative_slope": [0.1],
+            "output_mask": [[True]],
+        }.get(name, [])
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_bad_argument_raises_before_anything_is_written(name, device):
+    op = getattr(raw, name).default
+    op(*good_arguments(op, device).values())
+    for argument in op._schema.arguments:
+        value = good_arguments(op, device)[argument.name]
+        if (name, argument.name) == ("_normalize_backward", "eps"):
+            continue  # only a backward in plain PyTorch reads it
+        for bad in spoiled(argument.name, value, argument.is_write):
+            arguments = {**good_arguments(op, device), argument.name: bad}
+            with pytest.raises((ValueError, RuntimeError), match="complexnorm"):
+                op(*arguments.values())
+            untouched = good_arguments(op, device)
+            del arguments[argument.name], untouched[argument.name]
+            torch.testing.assert_close(arguments, untouched, rtol=0, atol=0)
+
+
+def test_tensor_without_storage_is_refused(device):
+    arguments = good_arguments(raw.batch_norm.default, device)
+    arguments["weight"].untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"weight|not allocated"):
+        raw.batch_norm(*arguments.values())
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_statistics_hold_what_the_manual_says_in_both_modes(training, device):
+    x, state = oracle.sample((4, 3, 5), device), oracle.random_state(3, device)
+    running = (None, None) if training else (state["running_mean"], state["running_cov"].mT)
+    (y,), statistics = raw.batch_norm([x], None, None, None, None, *running, 0.1, True, 0, 0, 1)
+    count, mean, cov, whitening = statistics.split([1, 2, 4, 4], 1)
+    cov, whitening = cov.reshape(3, 2, 2), whitening.reshape(3, 2, 2)
+    assert count.eq(20 if training else 0).all()
+    for found, expected in zip(
+        (mean, cov), oracle.moments(x) if training else running, strict=True
+    ):
+        oracle.assert_close(found, expected, torch.float64)
+    regularised = cov + 0.1 * torch.eye(2, device=device, dtype=torch.float64)
+    oracle.assert_close(whitening @ whitening, regularised.inverse(), torch.float64)
+    oracle.assert_close(y, oracle.batch_norm(x, *running, training=training, eps=0.1))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_opcheck(form, training, device):
+    state = oracle.random_state(3, device)
+    parts = parts_of(to_form(channels_last(oracle.sample((4, 3, 5), device)), form))
+    parameters = (state["weight"], state["bias"], torch.tensor([0.2], device=device))
+    running = (None, None) if training else (state["running_mean"], state["running_cov"])
+    tail = (True, 0, LAYOUTS[form], 1)
+    forward = (list(as_leaf(parts)), *as_leaf(parameters), None, *running, 1e-5, *tail)
+    torch.library.opcheck(raw.batch_norm.default, forward)
+
+    statistics = raw.batch_norm(*forward)[1]
+    grads = [part.contiguous() for part in parts]
+    for mask in ([True] * 4, [False, True, False, False]):
+        backward = (grads, list(parts), statistics, *parameters, None, mask, training, *tail)
+        torch.library.opcheck(raw.batch_norm_backward.default, backward)
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name.startswith("_")])
+def test_opcheck_of_private_ops(name, device):
+    op = getattr(raw, name).default
+    arguments = good_arguments(op, device)
+    if name == "_normalize":
+        arguments.update(
+            input=list(as_leaf(tuple(arguments["input"]))), weight=as_leaf(arguments["weight"])
+        )
+    torch.library.opcheck(op, tuple(arguments.values()))
+
+
+def test_forward_ad_through_the_raw_op_raises_rather_than_giving_zeros(device):
+    def layer(x):
+        return raw.batch_norm([x], *[None] * 6, 1e-5, True, 0, 0, 1)[0][0]
+
+    x = oracle.sample((4, 3), device)
+    with pytest.raises(RuntimeError, match="forward AD"):
+        torch.func.jvp(layer, (x,), (x,))
+
+
+def test_differentiating_the_backward_op_raises_rather_than_dropping_a_term(device):
+    arguments = good_arguments(raw.batch_norm_backward.default, device)
+    arguments["weight"].requires_grad_()
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        raw.batch_norm_backward(*arguments.values())

@@ -1,0 +1,62 @@
+"""The kernels use other libraries' state where it lies, with the results of the native shapes."""
+
+import pytest
+import torch
+
+from complexnorm._core import packing
+from complexnorm._core.call import Call, Settings, Update
+from complexnorm._routes.normalize import normalize
+from tests.support import oracle
+
+# From a native vector (C, 2) and a symmetric matrix (C, 2, 2), written without packing.py.
+VECTORS = {
+    packing.TRANSPOSED: lambda v: (v.t(),),
+    packing.SEPARATE: lambda v: (v[:, 0], v[:, 1]),
+    packing.HALVES: lambda v: (torch.cat([v[:, 0], v[:, 1]]),),
+    packing.COMPLEX: lambda v: (torch.complex(v[:, 0], v[:, 1]),),
+}
+MATRICES = {
+    packing.TRANSPOSED: lambda m: (m.permute(1, 2, 0),),
+    packing.SEPARATE: lambda m: (m[:, 0, 0], m[:, 0, 1], m[:, 1, 1]),
+    packing.COLUMNS: lambda m: (torch.stack([m[:, 0, 0], m[:, 1, 1], m[:, 0, 1]], 1),),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("matrices", MATRICES)
+@pytest.mark.parametrize("vectors", VECTORS)
+def test_values_gradients_and_updates(vectors, matrices, training, device, backend):
+    state = oracle.random_state(5, device, torch.float64)
+    x, g = (oracle.sample((4, 5, 3), device, torch.complex128, seed) for seed in (0, 1))
+    as_vector, as_matrix = VECTORS[vectors], MATRICES[matrices]
+    root, bias = state["weight"].requires_grad_(), state["bias"].requires_grad_()
+    weight = root + root.mT
+    exact = oracle.batch_norm(x, **{**state, "weight": weight}, training=training)
+
+    def stored(tensors):
+        return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+    call = Call(
+        input=(x,),
+        settings=Settings(layout=0, channel_dim=1, batch_statistics=training, eps=1e-5),
+        weight=stored(as_matrix(weight)),
+        bias=stored(as_vector(bias)),
+        running_mean=stored(as_vector(state["running_mean"])),
+        running_cov=stored(as_matrix(state["running_cov"])),
+        update=Update(0.25) if training else None,
+        packings=packing.Packings(matrices, vectors, vectors, matrices),
+    )
+    results = [
+        (y, *torch.autograd.grad(y, (root, bias), g, retain_graph=True))
+        for y in (normalize(call), exact)
+    ]
+    for found, expected in zip(*results, strict=True):
+        oracle.assert_close(found, expected, torch.float64)
+
+    mean, cov = oracle.moments(x, correction=1)
+    share = 0.25 * training
+    expected = (
+        *as_vector(state["running_mean"].lerp(mean, share)),
+        *as_matrix(state["running_cov"].lerp(cov, share)),
+    )
+    torch.testing.assert_close(call.running_mean + call.running_cov, expected)

@@ -1,0 +1,104 @@
+"""Scratch is small, accounted for, and can be limited."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import complexnorm as cn
+from tests.support import oracle
+from tests.support.processes import run_python
+from tests.support.state import assert_state_equal, snapshot
+from tests.support.steps import training_step
+
+
+def peak_of_step(shape, device):
+    cn.scratch.reset_peak()
+    training_step(shape, device)
+    return cn.scratch.stats()["peak"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        (4096, 4096),
+        ("4096", 4096),
+        ("64MB", 64e6),
+        ("1 GiB", 2**30),
+        ("1.5kib", 1536),
+        (None, None),
+    ],
+)
+def test_limit_is_bytes_or_a_size(limit, expected):
+    cn.scratch.set_limit(limit)
+    stats = cn.scratch.stats()
+    assert stats["limit"] == expected
+    assert set(stats) == {"in_use", "peak", "cached", "limit"}
+
+
+@pytest.mark.parametrize("limit", [-1, "lots", "", "1 XB", 1.5, True])
+def test_bad_limit_is_refused_and_the_old_one_stays(limit):
+    cn.scratch.set_limit(5000)
+    with pytest.raises((TypeError, ValueError), match="64MB"):
+        cn.scratch.set_limit(limit)
+    assert cn.scratch.stats()["limit"] == 5000
+
+
+@pytest.mark.parametrize("shape", [(2, 1000, 70), (2100, 1000)])
+def test_256_kib_suffice_for_a_thousand_channels(shape, device):
+    cn.scratch.set_limit("256 KiB")
+    assert 0 < peak_of_step(shape, device) <= 256 * 1024
+
+
+def test_scratch_stops_growing_with_the_activation(device):
+    # Both are past the size at which either backend stops cutting a channel into more tiles.
+    peaks = [peak_of_step((n, 1, 2**16), device) for n in (64, 128)]
+    assert 0 < peaks[1] <= 1.05 * peaks[0]
+
+
+def test_little_is_kept_after_a_call_that_needed_much(device):
+    assert peak_of_step((3, 20_000), device) > 2**20
+    assert cn.scratch.stats()["cached"] <= 2**17
+    cn.scratch.reset_peak()
+    assert cn.scratch.stats()["peak"] == 0
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_error_states_a_need_that_suffices_and_nothing_is_touched(inplace, device):
+    norm = cn.ComplexBatchNorm(3, inplace=inplace, device=device)
+    x = oracle.sample((4, 3, 20), device)
+    state, original = snapshot(norm), x.clone()
+    cn.scratch.set_limit(10)
+    with pytest.raises(RuntimeError, match=r"needs \d+ bytes.*limit is 10 bytes") as caught:
+        norm(x)
+    assert cn.scratch.stats()["in_use"] == 0
+    assert torch.equal(x, original)
+    assert_state_equal(norm, state)
+    cn.scratch.set_limit(int(re.search(r"needs (\d+)", str(caught.value))[1]))
+    oracle.assert_close(norm(x), oracle.layer_output(norm, original))
+
+
+def test_limit_holds_in_a_process_started_later():
+    cn.scratch.set_limit(10)
+    code = """
+        import torch, complexnorm as cn
+        cn.ComplexBatchNorm(3)(torch.randn(4, 3, dtype=torch.complex64))
+    """
+    assert "limit is 10 bytes" in run_python(code, check=False).stderr
+
+
+def test_threads_may_call_layers_at_once(device):
+    shapes = [(4, 3 + i, 300 * (i % 2) + 1) for i in range(8)]
+    expected = [training_step(shape, device) for shape in shapes]
+    cached = cn.scratch.stats()["cached"]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda shape: training_step(shape, device), shapes * 20))
+        assert cn.scratch.stats()["cached"] <= cached + 4 * 2**16
+    torch.testing.assert_close(found, expected * 20, rtol=0, atol=0)
+
+
+def test_reported_limit_is_the_one_in_force(monkeypatch):
+    cn.scratch.set_limit(5000)
+    monkeypatch.setenv("COMPLEXNORM_SCRATCH_LIMIT", "1")  # too late to count
+    assert cn.scratch.stats()["limit"] == 5000
