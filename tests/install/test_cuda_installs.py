@@ -132,9 +132,9 @@ def test_condas_cuda_12_toolkit_works(
     else:
         activated, variables["CUDA_HOME"] = [], conda_prefix
     run(*activated, python, "-m", "pip", "install", checkout, cwd=tmp_path, **variables)
-    # A true CUDA 12 torch would have loaded this library.
-    runtime = conda_prefix / "lib/libcudart.so.12"
-    assert built_architectures(python, LD_PRELOAD=runtime) == ["sm_50"]
+    # A true CUDA 12 torch would have loaded the first, and conda's own Python the second.
+    libraries = f"{conda_prefix}/lib/libcudart.so.12 {conda_prefix}/lib/libstdc++.so.6"
+    assert built_architectures(python, LD_PRELOAD=libraries) == ["sm_50"]
 
 
 @pytest.mark.parametrize("demanded", [False, True])

@@ -37,6 +37,9 @@ class Toolkit(NamedTuple):
         chosen = os.environ.get("TORCH_CUDA_ARCH_LIST")
         return {
             "CUDA_HOME": str(self.home),
+            # torch's table of host compilers refuses some that nvcc accepts, such as conda's GCC 14
+            # with CUDA 12.8. The trial kernel has shown that this one works.
+            "TORCH_DONT_CHECK_COMPILER_ABI": "1",
             "TORCH_CUDA_ARCH_LIST": chosen or self._default_architectures(torch),
         }
 
