@@ -1,7 +1,7 @@
 """Reads a user's recordings as mono waves of one rate and loudness, and holds some out."""
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +27,21 @@ def unit_power(samples: NDArray[np.floating]) -> Wave:
     return np.asarray(centred / centred.std(), dtype=np.float32)
 
 
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """The files below `folder`. Links are followed, but no folder is read twice."""
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    # Hidden files include the "._take.wav" metadata that macOS leaves beside recordings.
+    for path in sorted(folder.glob("[!.]*")):
+        yield from _walk(path, visited) if path.is_dir() else [path]
+
+
 def find_recordings(root: Path) -> list[Path]:
     """The file `root`, or the recordings at any depth below it, in order of name."""
     try:
-        # Hidden files include the "._take.wav" metadata that macOS leaves beside recordings.
-        found = sorted(root.rglob("[!.]*")) if stat.S_ISDIR(root.stat().st_mode) else [root]
-        paths = [path for path in found if path.suffix.lower() in SUFFIXES and not path.is_dir()]
+        found = sorted(_walk(root, set())) if stat.S_ISDIR(root.stat().st_mode) else [root]
+        paths = [path for path in found if path.suffix.lower() in SUFFIXES]
     except OSError as error:
         raise DataError(f"{error.filename}: {error.strerror}") from error
     if not paths:

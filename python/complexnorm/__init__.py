@@ -4,6 +4,7 @@ from . import _collectives, _sync_conversion, compat, ops, scratch  # noqa: F401
 from ._convert.conversion import convert
 from ._kernels import loader as _loader
 from ._kernels.info import build_info
+from ._layers.base import ComplexNorm
 from ._layers.batch_norm import (
     ComplexBatchNorm,
     ComplexBatchNorm1d,
@@ -20,6 +21,7 @@ __all__ = [
     "ComplexBatchNorm1d",
     "ComplexBatchNorm2d",
     "ComplexBatchNorm3d",
+    "ComplexNorm",
     "SyncComplexBatchNorm",
     "build_info",
     "compat",

@@ -1,12 +1,22 @@
 """Drop-in replacements for other libraries' complex batch norms."""
 
+from ._drop_ins import children as _children
+from ._drop_ins import layer as _layer
+from ._drop_ins import split as _split
 from ._drop_ins.building import drop_in, names
-from ._drop_ins.layer import DropIn as _DropIn
-from ._drop_ins.split import Part as _Part
-from ._drop_ins.split import SplitDropIn as _SplitDropIn
 
 __all__ = ["drop_in", "names"]
 
-# Pickles then name this module, and outlive any move of the classes. Keep these names.
-for _class in (_DropIn, _Part, _SplitDropIn):
-    _class.__module__, _class.__qualname__ = __name__, f"_{_class.__name__}"
+# Pickles find the classes under these names, wherever they move. Keep every name for good.
+_PICKLED: dict[str, type] = {
+    "_DropIn": _layer.DropIn,
+    "_ConvertedBatchNorm": _layer.ConvertedBatchNorm,
+    "_SplitDropIn": _split.SplitDropIn,
+    "_Part": _children.ChildBatchNorm,
+    "_ChildBatchNorm1d": _children.ChildBatchNorm1d,
+    "_ChildBatchNorm2d": _children.ChildBatchNorm2d,
+    "_ChildBatchNorm3d": _children.ChildBatchNorm3d,
+}
+globals().update(_PICKLED)
+for _name, _class in _PICKLED.items():
+    _class.__module__, _class.__qualname__ = __name__, _name

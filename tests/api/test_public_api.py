@@ -11,13 +11,14 @@ import complexnorm as cn
 LAYER = (
     "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, device=None, "
     "dtype=None, *, whiten=True, layout=None, channel_dim=1, activation=None, inplace=False, "
-    "use_global_stats=False"
+    "use_global_stats=False, bias=True"
 )
 SIGNATURES = {
     "ComplexBatchNorm": LAYER,
     "ComplexBatchNorm1d": LAYER,
     "ComplexBatchNorm2d": LAYER,
     "ComplexBatchNorm3d": LAYER,
+    "ComplexNorm": "*args, **kwargs",
     "SyncComplexBatchNorm": (
         "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
         "device=None, dtype=None, *, process_group=None, **options"

@@ -24,6 +24,10 @@ PICKLED_NAMES = {
     "complexnorm.SyncComplexBatchNorm",
     "complexnorm._collectives.GroupHandle",
     "complexnorm._sync_conversion.AnyRankBatchNorm",
+    "complexnorm.compat._ChildBatchNorm1d",
+    "complexnorm.compat._ChildBatchNorm2d",
+    "complexnorm.compat._ChildBatchNorm3d",
+    "complexnorm.compat._ConvertedBatchNorm",
     "complexnorm.compat._DropIn",
     "complexnorm.compat._Part",
     "complexnorm.compat._SplitDropIn",
@@ -82,9 +86,10 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         assert_same_function(layer, truth, name)
 
 
-def test_every_kind_of_pickled_module_gives_the_results_of_its_release():
-    entries = load("format2_every_name.pt")
-    assert len(entries) == 13
+@pytest.mark.parametrize(("file", "count"), [("every_name", 13), ("converted", 5)])
+def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
+    entries = load(f"format2_{file}.pt")
+    assert len(entries) == count
     for entry in entries.values():
         for mode in ("eval", "training"):
             output = entry["module"].train(mode == "training")(*copy.deepcopy(entry["inputs"]))

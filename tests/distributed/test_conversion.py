@@ -78,6 +78,20 @@ def test_subclass_of_torchs_layer_is_not_reverted_to_one_that_computes_less():
         assert type(cn.revert_sync_batchnorm(Rectified(3))) is Rectified
 
 
+def test_subclass_of_a_real_layer_is_not_synchronised_into_one_that_computes_less():
+    class Rectified(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    class SyncRectified(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.warns(UserWarning, match="left a Rectified"):
+        model = cn.convert_sync_batchnorm(nn.Sequential(Rectified(3), SyncRectified(3)))
+    assert [type(layer) for layer in model] == [Rectified, SyncRectified]
+
+
 def test_torchs_converter_leaves_our_layer_alone():
     norm = cn.ComplexBatchNorm(3)
     assert nn.SyncBatchNorm.convert_sync_batchnorm(norm) is norm

@@ -120,10 +120,6 @@ def test_split_layer_goes_by_its_childrens_settings_and_mode():
             part.eval()
     assert_same_function(ours, theirs, "frcrn")
 
-    ours.bn_im.train()
-    with pytest.raises(ValueError, match="bn_re and bn_im must agree"):
-        call(ours, "frcrn", sample())
-
 
 @pytest.mark.parametrize("name", ["se_dcunet", "frcrn"])
 def test_turning_tracking_off_later_does_what_it_does_in_the_original(name):

@@ -3,8 +3,8 @@
 import copy
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -57,13 +57,21 @@ def synchronised_originals_give_synchronised_drop_ins():
         assert_pools_statistics(layer, whole, "frcrn")
 
 
-def converted_split_layer_warns_once_of_training_alone():
-    layer = nn.SyncBatchNorm.convert_sync_batchnorm(cn.convert(original("frcrn"), strict=True))
-    call(layer.eval(), "frcrn", sample())
-    call(drop_in("frcrn"), "frcrn", sample())
-    with pytest.warns(UserWarning, match="complexnorm.convert_sync_batchnorm"):
-        call(layer.train(), "frcrn", sample())
-    call(layer, "frcrn", sample())
+def children_that_are_called_synchronise_themselves():
+    for convert_first in (nn.SyncBatchNorm.convert_sync_batchnorm, lambda layer: layer):
+        whole = randomize(original("frcrn"))
+        layer = convert_first(cn.convert(copy.deepcopy(whole), strict=True))
+        for each in (cn.convert_sync_batchnorm(layer), whole):
+            each.bn_re.register_forward_hook(lambda module, input, output: 2 * output)
+        assert_pools_statistics(layer, whole, "frcrn")
+
+
+def pickled_synchronised_split_layer_stays_so():
+    path = Path(__file__).parents[1] / "checkpoints/format2_every_name.pt"
+    layer = torch.load(path, weights_only=False)["synchronised split drop-in"]["module"]
+    whole = original("asteroid", momentum=None)
+    whole.load_state_dict(layer.state_dict())
+    assert_pools_statistics(layer, whole, "asteroid")
 
 
 def on_each_rank(rank, path):
@@ -72,7 +80,8 @@ def on_each_rank(rank, path):
     warnings.filterwarnings("error", "complexnorm")
     drop_ins_can_be_synchronised_and_reverted()
     synchronised_originals_give_synchronised_drop_ins()
-    converted_split_layer_warns_once_of_training_alone()
+    children_that_are_called_synchronise_themselves()
+    pickled_synchronised_split_layer_stays_so()
     dist.destroy_process_group()
 
 

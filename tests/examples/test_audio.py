@@ -153,3 +153,12 @@ def test_held_out_audio_is_never_trained_on(seconds, held_out):
     train, test = hold_out(np.split(samples, ends[:-1]))
     assert len(test) == held_out * RATE
     np.testing.assert_array_equal(np.concatenate([train, test]), samples)
+
+
+def test_linked_folders_are_read_once_and_hidden_ones_not_at_all(tmp_path):
+    write(tmp_path / "data/a.wav", tone(440))
+    write(tmp_path / "elsewhere/b.wav", tone(880))
+    write(tmp_path / "data/.trash/c.wav", tone(220))
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert_holds(tmp_path / "data", tone(440), tone(880))

@@ -142,3 +142,13 @@ def test_16_bit_results_round_as_torch_does(dtype, device, isa):
         pair = (x, torch.zeros_like(x))
         y, _ = ops.complex_batch_norm(pair, *state, weight, eps=1e-30, whiten=False)
         torch.testing.assert_close(y, (x.float() * gain).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("eps", [1e-20, 1e20])
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-10, 1, 1e30])
+def test_results_are_finite_at_both_ends_of_the_range_of_eps(eps, scale, device, backend):
+    x = (scale * oracle.sample((64, 2), device)).requires_grad_()
+    y = ops.complex_batch_norm(x, None, None, training=True, eps=eps)
+    (dx,) = torch.autograd.grad(y, x, 65536 * oracle.sample((64, 2), device, seed=1))
+    assert y.isfinite().all()
+    assert dx.isfinite().all()

@@ -213,17 +213,6 @@ def test_relu_gives_zero_for_an_overflow_below_and_keeps_a_nan(device, backend):
     assert y[1].isnan().all()
 
 
-def test_activation_assigned_later_is_checked_too():
-    class Shifted(nn.LeakyReLU):
-        def forward(self, x):
-            return super().forward(x) + 1
-
-    norm = cn.ComplexBatchNorm(3)
-    norm.activation = Shifted()
-    with pytest.raises(TypeError, match="activation"):
-        norm(oracle.sample((4, 3)))
-
-
 def test_parametrised_weight_is_used(device):
     norm, x = cn.ComplexBatchNorm(3, device=device), oracle.sample((4, 3, 5), device)
     nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())

@@ -9,6 +9,7 @@ import complexnorm as cn
 from tests.drop_ins import originals
 from tests.kernels.test_memory import saved_storages
 from tests.support import oracle
+from tests.support.every_layer import OnComplex
 from tests.support.forms import to_form
 from tests.support.watchers import (
     JIT_TRACE,
@@ -54,19 +55,10 @@ def test_each_option_of_the_layer(option, watcher, device, backend):
     assert_as_in_eager_mode(watcher, *layer_and_input(option, device))
 
 
-class OnComplex(nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        self.name, self.layer = name, originals.randomize(originals.drop_in(name))
-
-    def forward(self, z):
-        return originals.call(self.layer, self.name, z)
-
-
 @every_watcher
 @originals.every_layout
 def test_each_way_to_store_state(name, watcher):
-    assert_as_in_eager_mode(watcher, OnComplex(name), originals.sample())
+    assert_as_in_eager_mode(watcher, originals.randomize(OnComplex(name)), originals.sample())
 
 
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
@@ -91,7 +83,7 @@ def test_a_mode_sees_one_op_each_way_and_one_for_the_update(option, device):
 
 @originals.every_layout
 def test_a_mode_that_watches_only_the_backward_sees_it(name):
-    model, z = OnComplex(name), originals.sample().requires_grad_()
+    model, z = originals.randomize(OnComplex(name)), originals.sample().requires_grad_()
     y, inputs = model(z), (z, *model.parameters())
     expected = torch.autograd.grad(y, inputs, z.detach(), retain_graph=True)
     with LoggingDispatchMode() as log:

@@ -6,8 +6,8 @@ from collections import Counter
 
 from torch import nn
 
+from .._drop_ins.building import adopt_children
 from .._drop_ins.layer import DropIn
-from .._drop_ins.split import SplitDropIn
 from .._layers.base import ComplexNorm
 from .._tools.tree import replace_modules
 from .proof import first_proven
@@ -52,7 +52,6 @@ def convert(model: nn.Module, *, strict: bool = False) -> nn.Module:
     for complaint in complaints:
         warnings.warn(f"complexnorm.convert: {complaint}", stacklevel=2)
     for module, layer in swaps.items():
-        if isinstance(layer, SplitDropIn):
-            layer._converted = True
+        adopt_children(layer, module)
         _log.info("Swapped %s for the %s drop-in", titles[module], layer._library)
     return replace_modules(model, swaps.get)

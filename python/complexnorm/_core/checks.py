@@ -21,6 +21,11 @@ _FORMS = (
 )
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, whose module takes too long to import just for this question."""
+    return hasattr(type(tensor), "device_mesh")
+
+
 def check_layout(layout: str | None) -> int:
     if not (layout is None or isinstance(layout, str)) or layout not in _LAYOUTS:
         raise ValueError(f'layout must be None, "last" or "halves", got {layout!r}')
@@ -121,6 +126,11 @@ def check_tensors(call: Call) -> None:
     """Check what `check_input` does not. The kernels' binding makes the same checks, faster."""
     if any(tensor.layout != torch.strided for tensor in call.input):
         raise TypeError(f"input must be dense, got {_describe(call.input[0])}")
+    if any(map(is_distributed, call.input)):
+        raise TypeError(
+            "input must be an ordinary tensor, got a DTensor. Call the layer on input.to_local(), "
+            "and if that is a share of the batch, use complexnorm.convert_sync_batchnorm(model)."
+        )
     c, device = channels_of(call.input, call.settings), call.input[0].device
     packings = call.packings or Packings()
     expectations: list[tuple[str, Tensors, int, list[tuple[int, ...]]]] = [
@@ -134,6 +144,11 @@ def check_tensors(call: Call) -> None:
         for tensor in tensors:
             if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
                 raise TypeError(f"{name} must be a dense tensor, got {_describe(tensor)}")
+            if is_distributed(tensor):
+                raise TypeError(
+                    f"{name} must be an ordinary tensor, got a DTensor. Leave the layer out of "
+                    "tensor parallelism, and under FSDP call it within the sharded model's forward."
+                )
             if tensor.device != device:
                 raise ValueError(
                     f"{name} must be on {device} like the input, got {_describe(tensor)}"

@@ -15,6 +15,12 @@ Watch = Callable[[], bool]
 
 RealBatchNorm = torch.nn.modules.batchnorm._BatchNorm
 is_fake = torch._subclasses.fake_tensor.is_fake
+_GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_backward_hooks,
+    nn.modules.module._global_backward_pre_hooks,
+)
 
 # Asked at every call, and so not wrapped.
 under_func_transform = torch._C._are_functorch_transforms_active
@@ -83,6 +89,18 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     return any(name.endswith("_hooks") and hooks for name, hooks in vars(module).items())
+
+
+def call_is_only_forward(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's forward, and no hook or replacement."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or any(_GLOBAL_HOOKS)
+    )
 
 
 def is_compiled(module: nn.Module) -> bool:

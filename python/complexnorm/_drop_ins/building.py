@@ -13,8 +13,9 @@ from .._layers.base import real_dtype, statistics_dtype
 from .._libraries.constructors import Configuration
 from .._libraries.state_formats import COUNTER, PARAMETERS, Field, Role
 from .._libraries.table import LIBRARIES, CallStyle
-from .layer import DropIn
-from .split import Part, SplitDropIn
+from .children import ChildBatchNorm, child_class_for
+from .layer import ConvertedBatchNorm, DropIn
+from .split import SplitDropIn
 
 
 def names() -> list[str]:
@@ -36,8 +37,9 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
     except TypeError as error:
         message = str(error).replace(library.constructor.__name__ + "()", f"drop_in({name!r})")
         raise TypeError(message) from None
+    kind = SplitDropIn if library.children else DropIn
     layer = _without_state(
-        name, library.call_style, library.arguments.split(), library.children, configuration
+        kind, name, library.call_style, library.arguments.split(), library.children, configuration
     )
     for owner in layer._state_owners():
         for role, field in library.state.fields.items():
@@ -52,6 +54,7 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
 
 
 def _without_state(
+    kind: type[DropIn],
     name: str,
     call_style: CallStyle,
     arguments: Sequence[str],
@@ -64,13 +67,12 @@ def _without_state(
     check_eps(configuration.eps)
     if configuration.momentum is not None:
         check_momentum(configuration.momentum)
-    layer = (SplitDropIn if children else DropIn)(
-        name, call_style, arguments, int(configuration.channels)
-    )
+    layer = kind(name, call_style, arguments, int(configuration.channels))
     if isinstance(layer, SplitDropIn):
         layer._parts = tuple(children)
         for child in children:
-            layer.add_module(child, Part())
+            stateless = ChildBatchNorm(layer.num_features, affine=False, track_running_stats=False)
+            layer.add_module(child, stateless)
     for owner in layer._state_owners():
         vars(owner).update(
             num_features=layer.num_features,
@@ -112,12 +114,15 @@ def around(
     configuration: Configuration,
 ) -> DropIn:
     """A drop-in with the original's own parameters, their order, its statistics and its mode."""
-    layer = _without_state(name, call_style, arguments, children, configuration)
+    kind = SplitDropIn if children else ConvertedBatchNorm
+    layer = _without_state(kind, name, call_style, arguments, children, configuration)
     layer.training = original.training
     layer._modules = {key: layer._modules[key] for key in original._modules}
     sources = [original.get_submodule(child) for child in children] or [original]
     for owner, source in zip(layer._state_owners(), sources, strict=True):
         owner.training = source.training
+        if children:
+            owner.__class__ = child_class_for(source)
         for key, parameter in source.named_parameters(recurse=False, remove_duplicate=False):
             owner.register_parameter(key, parameter)
         for key, buffer in source.named_buffers(recurse=False, remove_duplicate=False):
@@ -128,8 +133,21 @@ def around(
                 if not hasattr(owner, key):
                     register(key, None)
     if isinstance(sources[0], nn.SyncBatchNorm):
-        layer._sync = GroupHandle(sources[0].process_group)
+        layer._set_sync(GroupHandle(sources[0].process_group))
     return layer
+
+
+def adopt_children(layer: DropIn, original: nn.Module) -> None:
+    """Move the original's own children into a split drop-in, as they are about to be swapped.
+
+    Whoever holds them, such as a schedule of momentum, then goes on steering the model.
+    """
+    for name, child in list(layer.named_children()):
+        adopted = original.get_submodule(name)
+        adopted.__class__ = type(child)
+        vars(adopted).update(vars(child))
+        vars(adopted).pop("process_group", None)
+        layer.add_module(name, adopted)
 
 
 def _as_statistic(name: str, buffer: Tensor) -> Tensor:

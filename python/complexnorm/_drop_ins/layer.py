@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from .._core.call import Call, Settings, Update
 from .._core.checks import Input, check_eps, check_input
 from .._core.packing import Tensors, pack
+from .._layers.base import assign, widen_statistics
+from .._layers.fx import find_proxy, record_call
 from .._layers.tracking import TrackingNorm
 from .._libraries.state_formats import Role
 from .._libraries.table import LIBRARIES, CallStyle, Library
@@ -52,7 +54,6 @@ class DropIn(TrackingNorm):
         tensors = tuple([getattr(owner, name) for owner in self._state_owners() for name in names])
         return () if any(tensor is None for tensor in tensors) else tensors
 
-    @torch.no_grad()
     def _assign(self, role: Role, value: Tensor | float) -> None:
         """Set a role, if present, from a value that broadcasts to the native shape."""
         stored = self._stored(role)
@@ -68,7 +69,7 @@ class DropIn(TrackingNorm):
             packing = LIBRARIES[self._library].state.fields[role].packing
             sources = pack(value.expand(shape), packing, stored)
         for target, source in zip(stored, sources, strict=True):
-            target.copy_(source)
+            assign(target, source)
 
     def reset_running_stats(self) -> None:
         """Return to the original's initial statistics."""
@@ -89,6 +90,8 @@ class DropIn(TrackingNorm):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._arguments):
             args = self._bind(args, kwargs)
+        if type(args[0]) is not Tensor and (proxy := find_proxy(*args)) is not None:
+            return record_call(self, proxy, *args)
         style = self._form
         if style == "pair":
             return self._normalize(args, None)
@@ -104,6 +107,8 @@ class DropIn(TrackingNorm):
             re, im = input.tensor_split(2, self.complex_axis)
             return torch.cat(self._normalize((re, im), None), self.complex_axis)
         return self._normalize(input, layout)
+
+    _forward = forward
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         rest = self._arguments[len(args) :]
@@ -129,6 +134,9 @@ class DropIn(TrackingNorm):
         tensors, code, channel_dim = self._checked_input(input, layout)
         library = LIBRARIES[self._library]
         conventions, eps = library.conventions, check_eps(self.eps)
+        learning = self.training and not self.use_global_stats
+        if learning:
+            widen_statistics(self)
         weight, bias, mean, cov, counters = self._state(library)
         centre, scale = self.center, self.scale
         if counters and not (centre and scale):
@@ -136,10 +144,8 @@ class DropIn(TrackingNorm):
             cov = cov if scale else self._zeros("cov", counters[0].device)
 
         tracks = bool(mean and cov) and self.track_running_stats
-        learning = self.training
-        if self.use_global_stats:
+        if not tracks:
             self._check_can_freeze(tracks)
-            learning = False
         reads_running = tracks and not learning
         settings = Settings(
             layout=code,
@@ -191,3 +197,7 @@ class DropIn(TrackingNorm):
         names = ["eps", "momentum", "affine", "track_running_stats", *options]
         settings = [f"{name}={getattr(self, name)!r}" for name in names]
         return ", ".join([repr(self._library), f"channels={self.num_features}", *settings])
+
+
+class ConvertedBatchNorm(DropIn):
+    """What `convert` puts in for a whitening layer. Many recipes select layers by this name."""

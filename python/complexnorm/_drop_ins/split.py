@@ -1,124 +1,148 @@
 """The drop-in for layers that are made of two real batch norms."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from .._core.call import Call, Settings, Update
 from .._core.checks import Input, check_eps
 from .._core.collectives import GroupHandle
-from .._core.torch_private import constant_when_compiled
-from .._libraries.state_formats import COUNTER, PER_PART, ROLES
+from .._core.packing import Tensors
+from .._core.torch_private import RealBatchNorm, call_is_only_forward
+from .._layers.base import widen_statistics
+from .._libraries.state_formats import COUNTER, PER_PART
+from .._reference.forms import join_parts, split_parts
 from .._routes.normalize import normalize
+from .children import CHILD_CLASSES, set_sync
 from .layer import DropIn
 
-_EVERYONE = GroupHandle(None)
-_warned_of_no_sync = False
+
+def settings_of(child: Any) -> tuple[bool, float, float | None, bool]:
+    """What the children must agree on, to be computed together."""
+    return child.training, child.eps, child.momentum, child.track_running_stats
 
 
-class Part(nn.Module):
-    """A real batch norm's state and settings. The parent computes for both of its parts at once.
-
-    It is no _BatchNorm, which torch's converter would replace with a layer that nobody calls.
-    """
-
-    _version = 2  # that of torch's layer, whose checkpoints these are
-    eps: float
-    momentum: float | None
-    track_running_stats: bool
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        # torch's layer also accepts checkpoints from before it had a counter.
-        counter = getattr(self, COUNTER)
-        if metadata.get("version", 1) < 2 and counter is not None and not counter.is_meta:
-            state_dict.setdefault(prefix + COUNTER, counter)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-
-
-def settings_of(part: Any) -> tuple[bool, float, float | None, bool]:
-    """What both parts must agree on."""
-    return part.training, part.eps, part.momentum, part.track_running_stats
-
-
-def _of_both_parts(name: str) -> Any:
+def _of_both_children(name: str) -> Any:
     def get(layer: "SplitDropIn") -> Any:
-        return getattr(layer._state_owners()[0], name)
+        return getattr(layer._state_owners()[0], name, None)
 
     def set_(layer: "SplitDropIn", value: Any) -> None:
-        for part in layer._state_owners():
-            setattr(part, name, value)
+        for child in layer._state_owners():
+            setattr(child, name, value)
 
     return property(get, set_)
 
 
-@constant_when_compiled
-def _warn_if_there_are_other_ranks() -> bool:
-    global _warned_of_no_sync
-    if not _warned_of_no_sync and _EVERYONE.group_to_sync_with() is not None:
-        _warned_of_no_sync = True
-        warnings.warn(
-            "complexnorm: a converted split batch norm trains unsynchronised in a group of several "
-            "ranks. torch's SyncBatchNorm.convert_sync_batchnorm would have synchronised the "
-            "original, but skips drop-ins: call complexnorm.convert_sync_batchnorm instead.",
-            stacklevel=2,
-        )
-    return _warned_of_no_sync
-
-
 class SplitDropIn(DropIn):
-    """As in the originals, the settings and the mode that count are those of the two children."""
+    """Its children own the state, the settings and the mode, as in the originals.
 
-    _parts: tuple[str, ...]
-    _converted = False
+    One kernel computes for both while they are plain and agree. Otherwise they are called.
+    """
 
-    eps = _of_both_parts("eps")
-    momentum = _of_both_parts("momentum")
-    affine = _of_both_parts("affine")
-    track_running_stats = _of_both_parts("track_running_stats")
+    _parts: tuple[str, ...]  # the children's names, the real part's first
 
-    def _state_owners(self) -> Sequence[nn.Module]:
-        modules: Any = self._modules
-        return modules[self._parts[0]], modules[self._parts[1]]
+    eps = _of_both_children("eps")
+    momentum = _of_both_children("momentum")
+    affine = _of_both_children("affine")
+    track_running_stats = _of_both_children("track_running_stats")
+
+    def _state_owners(self) -> Sequence[Any]:
+        modules, (re, im) = self._modules, self._parts
+        return modules[re], modules[im]
+
+    def _real_norms(self) -> list[RealBatchNorm]:
+        return [module for module in self.modules() if isinstance(module, RealBatchNorm)]
+
+    def reset_running_stats(self) -> None:
+        for norm in self._real_norms():
+            norm.reset_running_stats()
+
+    def reset_parameters(self) -> None:
+        for norm in self._real_norms():
+            norm.reset_parameters()
+
+    def _set_sync(self, handle: GroupHandle | None) -> None:
+        for child in self._state_owners():
+            set_sync(child, handle)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if handle := vars(self).pop("_sync", None):  # where the first release kept it
+            self._set_sync(handle)
 
     def _normalize(self, input: Input, layout: str | None) -> Any:
         tensors, code, channel_dim = self._checked_input(input, layout)
+        settings = Settings(
+            layout=code, channel_dim=channel_dim, batch_statistics=True, eps=0.0, whiten=False
+        )
         re, im = self._state_owners()
-        if settings_of(re) != settings_of(im):
-            raise ValueError(
-                f"{' and '.join(self._parts)} must agree on training, eps, momentum and "
-                f"track_running_stats, got {settings_of(re)} and {settings_of(im)}"
-            )
-        learning, eps, momentum, tracks = settings_of(re)
-        weight, bias, mean, cov, counters = map(self._stored, ROLES)
-        has_statistics = bool(mean and cov)
+        state = _joint_state(re, im)
+        if state is None:
+            return self._call_children(tensors, settings)
+
+        weight, bias, mean, var, counters = state
+        settings.eps = check_eps(re.eps)
+        call = Call(tensors, settings, weight=weight, bias=bias, packings=PER_PART.packings)
+        has_statistics = bool(mean and var)
         if self.use_global_stats:
             self._check_can_freeze(has_statistics)
-            learning = False
-        settings = Settings(
-            layout=code,
-            channel_dim=channel_dim,
-            # Unlike the others, torch's layer uses statistics that it has stopped tracking.
-            batch_statistics=learning or not has_statistics,
-            eps=check_eps(eps),
-            whiten=False,
-        )
-        call = Call(tensors, settings, weight=weight, bias=bias, packings=PER_PART.packings)
+        elif re.training:
+            if re._sync is not None:
+                settings.process_group = re._sync.group_to_sync_with()
+            if has_statistics and re.track_running_stats:
+                if widen_statistics(re) | widen_statistics(im):
+                    mean, var = self._stored("mean"), self._stored("cov")
+                call.running_mean, call.running_cov = mean, var
+                call.update = Update(re.momentum, counters)
+            return normalize(call)
+        # Unlike the other libraries' layers, torch's uses statistics that it has stopped tracking.
         if has_statistics:
-            call.running_mean, call.running_cov = mean, cov
-        if learning:
-            settings.process_group = self._group_to_sync_with()
-            if has_statistics and tracks:
-                call.update = Update(momentum, counters)
+            call.running_mean, call.running_cov, settings.batch_statistics = mean, var, False
         return normalize(call)
 
-    def _group_to_sync_with(self) -> dist.ProcessGroup | None:
-        if self._sync is not None:
-            return self._sync.group_to_sync_with()
-        if self._converted:
-            _warn_if_there_are_other_ranks()
+    def _call_children(self, input: Tensors, settings: Settings) -> Any:
+        frozen: list[nn.Module] = []
+        if self.use_global_stats:
+            norms = self._real_norms()
+            self._check_can_freeze(all(norm.running_mean is not None for norm in norms))
+            frozen = [norm for norm in norms if norm.training]
+        (re, im), (x_re, x_im) = self._state_owners(), split_parts(input, settings)
+        for norm in frozen:
+            norm.training = False
+        try:
+            output = join_parts((re(x_re), im(x_im)), input, settings)
+        finally:
+            for norm in frozen:
+                norm.training = True
+        return output[0] if len(output) == 1 else output
+
+
+def _joint_state(re: Any, im: Any) -> list[Tensors] | None:
+    """The weights, biases, means, variances and counters, if one kernel can stand in for both."""
+    if not (
+        type(re) in CHILD_CLASSES
+        and type(im) in CHILD_CLASSES
+        and call_is_only_forward(re)
+        and call_is_only_forward(im)
+        and settings_of(re) == settings_of(im)
+        and re._sync is im._sync
+    ):
         return None
+    state: list[Tensors] = []
+    for names, of_re, of_im in (
+        (("weight", "bias"), re._parameters, im._parameters),
+        (("running_mean", "running_var", COUNTER), re._buffers, im._buffers),
+    ):
+        for name in names:
+            try:
+                a, b = of_re[name], of_im[name]
+            except KeyError:  # as in a replica of DataParallel. getattr is ten times slower.
+                a, b = getattr(re, name), getattr(im, name)
+            if a is not None and b is not None:
+                state.append((a, b))
+            elif a is b:
+                state.append(())
+            else:
+                return None
+    return state

@@ -1,18 +1,24 @@
-"""The activations that the kernels can apply themselves."""
+"""A layer's activation: applied by the kernels where they can stand in for it, and else called."""
 
-from torch import nn
+from collections.abc import Callable
 
-from .._core.packing import Tensors
+import torch
+from torch import Tensor, nn
+
+from .._core.call import Call
+from .._core.checks import Input
+from .._core.torch_private import call_is_only_forward
+from .._reference.forms import join_parts, split_parts
 from .._routes.inplace import PLAIN_RELU
+from .._routes.normalize import normalize, normalize_then
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 
-# The kernels stand in for the activation's forward, so a subclass must not have one of its own.
+# A subclass can be fused too, unless it has a forward of its own.
 _FUSABLE = (nn.ReLU.forward, nn.LeakyReLU.forward, nn.PReLU.forward)
 
 
-def slopes_of(activation: object, channels: int, inplace: bool) -> tuple[Tensors, float | None]:
-    """Check an activation, and return its learned slope or else its fixed one."""
+def check_activation(activation: object, channels: int, inplace: bool) -> None:
     if getattr(type(activation), "forward", None) not in _FUSABLE:
         raise TypeError(
             f"activation must be None, nn.ReLU(), nn.LeakyReLU() or nn.PReLU(), got {activation!r}"
@@ -23,8 +29,37 @@ def slopes_of(activation: object, channels: int, inplace: bool) -> tuple[Tensors
                 f"activation must have 1 or {channels} slopes, one for each complex channel, got "
                 f"{activation.num_parameters}"
             )
-        return (activation.weight,), None
-    negative_slope = activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
-    if inplace and negative_slope == 0:
+    elif inplace and getattr(activation, "negative_slope", 0) == 0:
         raise ValueError(PLAIN_RELU)
-    return (), negative_slope
+
+
+def normalize_and_activate(call: Call, activation: object, channels: int) -> Input:
+    """The activation is looked at in every call, as it may have been changed or replaced."""
+    if isinstance(activation, nn.Module) and not (
+        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
+    ):
+        return _call_activation(call, activation)
+    check_activation(activation, channels, call.settings.inplace)
+    if isinstance(activation, nn.PReLU):
+        call.slope = (activation.weight,)
+    elif isinstance(activation, nn.LeakyReLU):
+        call.settings.negative_slope = activation.negative_slope
+    else:
+        call.settings.negative_slope = 0.0
+    return normalize(call)
+
+
+def _call_activation(call: Call, activation: Callable[[Tensor], Tensor]) -> Input:
+    """Once, on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
+    settings = call.settings
+
+    def activate(output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        re, im = split_parts(output, settings)
+        x = torch.stack((re, im), -1).movedim(settings.channel_dim, 1)
+        # Unlike the kernels, torch's PReLU takes only input of its own dtype.
+        dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
+        y = activation(x.to(dtype)).to(x.dtype).movedim(1, settings.channel_dim)
+        pair = torch.empty_like(re).copy_(y[..., 0]), torch.empty_like(im).copy_(y[..., 1])
+        return join_parts(pair, output, settings)
+
+    return normalize_then(call, activate)

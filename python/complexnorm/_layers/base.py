@@ -6,7 +6,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._core.checks import is_distributed
+
 _Self = TypeVar("_Self", bound="ComplexNorm")
+
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.complex32: torch.complex64,
+}
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -18,12 +26,37 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(real_dtype(dtype), torch.float32)
 
 
+def widen_statistics(module: nn.Module) -> bool:
+    """Make the module's own 16-bit buffers float32, and return whether it had any.
+
+    `_apply` keeps them from becoming 16-bit, but assignment, checkpoints and FSDP get round that.
+    """
+    buffers, widened = module._buffers, False
+    for name, buffer in buffers.items():
+        if buffer is not None and buffer.dtype in _WIDER:
+            with torch.inference_mode(False):  # or it could never be loaded into again
+                buffers[name], widened = buffer.to(_WIDER[buffer.dtype]), True
+    return widened
+
+
+@torch.no_grad()
+def assign(target: Tensor, value: Tensor) -> None:
+    """`target.copy_(value)`, also where FSDP has sharded `target`."""
+    if is_distributed(target):
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        assert isinstance(target, DTensor)
+        whole = value.expand(target.shape).contiguous()
+        value = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(value)
+
+
 class ComplexNorm(nn.Module):
     """The base class of every layer and drop-in, for ``isinstance``. Do not subclass it."""
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Keep real state real, the counter whole, and statistics in at least float32."""
-        statistics = {id(buffer) for buffer in self.buffers()}
+        statistics = list(self.buffers())
 
         def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
             new = fn(old)
@@ -32,9 +65,16 @@ class ComplexNorm(nn.Module):
 
         def cast(old: Tensor) -> Tensor:
             if old.is_complex():
-                return torch.view_as_complex(cast_real(torch.view_as_real(old), statistics_dtype))
+                real = torch.view_as_real(old.resolve_conj())
+                new = cast_real(real, statistics_dtype)
+                # Not a view of `old`, which would keep torch from swapping the two.
+                return old if new is real else torch.view_as_complex(new)
             if not old.is_floating_point():
                 return cast_real(old, lambda _: old.dtype)
-            return cast_real(old, statistics_dtype if id(old) in statistics else real_dtype)
+            is_statistic = any(old is buffer for buffer in statistics)
+            return cast_real(old, statistics_dtype if is_statistic else real_dtype)
 
         return super()._apply(cast, recurse)  # type: ignore[no-any-return]
+
+
+ComplexNorm.__module__ = "complexnorm"

@@ -19,9 +19,14 @@ from .._core.checks import (
 from .._core.collectives import GroupHandle
 from .._libraries.checkpoints import foreign_checkpoint_error
 from .._routes.normalize import normalize
-from .activation import Activation, slopes_of
-from .base import real_dtype, statistics_dtype
+from .activation import Activation, check_activation, normalize_and_activate
+from .base import assign, real_dtype, statistics_dtype, widen_statistics
+from .fx import find_proxy, record_call
 from .tracking import TrackingNorm
+
+
+def _identity() -> Tensor:
+    return torch.eye(2, dtype=torch.float64, device="cpu")
 
 
 class ComplexBatchNorm(TrackingNorm):
@@ -45,6 +50,7 @@ class ComplexBatchNorm(TrackingNorm):
             part.
         inplace: Overwrite the input, and let backward work from the output.
         use_global_stats: Use the running statistics, and never update them, in training mode too.
+        bias: If False, ``affine`` learns only the weight.
     """
 
     _version = 2  # of the stored format; every other library's layer has torch's default of 1
@@ -73,6 +79,7 @@ class ComplexBatchNorm(TrackingNorm):
         activation: Activation | None = None,
         inplace: bool = False,
         use_global_stats: bool = False,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         check_integer("num_features", num_features)
@@ -84,7 +91,7 @@ class ComplexBatchNorm(TrackingNorm):
         check_layout(layout)
         check_integer("channel_dim", channel_dim)
         if activation is not None:
-            slopes_of(activation, num_features, inplace)
+            check_activation(activation, num_features, inplace)
         self.num_features = int(num_features)
         self.eps = eps
         self.momentum = momentum
@@ -96,6 +103,8 @@ class ComplexBatchNorm(TrackingNorm):
         self.inplace = inplace
         self.use_global_stats = use_global_stats
         self._create_state(device, torch.get_default_dtype() if dtype is None else dtype)
+        if not bias:
+            self.bias = None
         self._check_can_freeze(track_running_stats)
         if activation is not None and (device is not None or dtype is not None):
             activation.to(device=device, dtype=dtype and real_dtype(dtype))
@@ -119,25 +128,21 @@ class ComplexBatchNorm(TrackingNorm):
 
     def reset_running_stats(self) -> None:
         """Return to the statistics of ``torch.randn(dtype=complex)``."""
-        if self.running_mean is not None:
-            self.running_mean.zero_()
-        if self.running_cov is not None:
-            self.running_cov.zero_().diagonal(dim1=1, dim2=2).fill_(0.5)
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.zero_()
+        self._assign(running_mean=0, running_cov=0.5 * _identity(), num_batches_tracked=0)
 
     def reset_parameters(self) -> None:
         """Return to a new layer's statistics, weight and bias."""
         self.reset_running_stats()
-        with torch.no_grad():
-            if self.weight is not None:
-                self.weight.fill_(math.sqrt(0.5))
-                if self.whiten:
-                    self.weight[:, 0, 1] = self.weight[:, 1, 0] = 0
-            if self.bias is not None:
-                self.bias.zero_()
+        self._assign(weight=math.sqrt(0.5) * (_identity() if self.whiten else 1), bias=0)
+
+    def _assign(self, **values: Tensor | float) -> None:
+        for name, value in values.items():
+            if (target := getattr(self, name)) is not None:
+                assign(target, torch.as_tensor(value, dtype=torch.float64, device="cpu"))
 
     def forward(self, input: Input) -> Any:
+        if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
+            return record_call(self, proxy, input)
         channel_dim, ranks = self.channel_dim, self._ranks
         tensors, layout, ndim, channels = check_input(input, self.layout, channel_dim)
         if ranks is not None and ndim not in ranks:
@@ -168,18 +173,20 @@ class ComplexBatchNorm(TrackingNorm):
             call.weight = (weight,)
         if bias is not None:
             call.bias = (bias,)
-        if mean is not None and cov is not None:
-            call.running_mean, call.running_cov = (mean,), (cov,)
         if learning:
             settings.process_group = self._group_to_sync_with()
             if tracks and self.track_running_stats:
                 call.update = Update(self.momentum, () if counter is None else (counter,))
+                if widen_statistics(self):
+                    mean, cov = self.running_mean, self.running_cov
+        if mean is not None and cov is not None:
+            call.running_mean, call.running_cov = (mean,), (cov,)
         activation = self._modules.get("activation")  # getattr is ten times slower for a module
-        if activation is None:
-            activation = self.activation
-        if activation is not None:  # checked at each call, as it may have been replaced
-            call.slope, settings.negative_slope = slopes_of(activation, channels, settings.inplace)
-        return normalize(call)
+        if activation is None and (activation := self.activation) is None:
+            return normalize(call)
+        return normalize_and_activate(call, activation, channels)
+
+    _forward = forward
 
     def _state(self) -> tuple[Tensor | None, ...]:
         parameters, buffers = self._parameters, self._buffers
@@ -212,8 +219,11 @@ class ComplexBatchNorm(TrackingNorm):
     def extra_repr(self) -> str:
         always = ("eps", "momentum", "affine", "track_running_stats")
         defaults = ComplexBatchNorm.__init__.__kwdefaults__ or {}
-        changed = [k for k, v in defaults.items() if k != "activation" and getattr(self, k) != v]
-        settings = (f"{name}={getattr(self, name)!r}" for name in (*always, *changed))
+        options = (name for name in defaults if name not in ("activation", "bias"))
+        changed = [name for name in options if getattr(self, name) != defaults[name]]
+        settings = [f"{name}={getattr(self, name)!r}" for name in (*always, *changed)]
+        if self.affine and self.bias is None:
+            settings.append("bias=False")
         return ", ".join([str(self.num_features), *settings])
 
 

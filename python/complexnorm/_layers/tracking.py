@@ -1,9 +1,13 @@
 """What the layers that pool over the batch have in common."""
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 
 from .._core.collectives import GroupHandle
-from .base import ComplexNorm
+from .._libraries.state_formats import COUNTER
+from .base import ComplexNorm, widen_statistics
 
 
 class TrackingNorm(ComplexNorm):
@@ -19,6 +23,21 @@ class TrackingNorm(ComplexNorm):
 
     def reset_running_stats(self) -> None:
         raise NotImplementedError
+
+    def _set_sync(self, handle: GroupHandle | None) -> None:
+        if handle is None:
+            vars(self).pop("_sync", None)
+        else:
+            self._sync = handle
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        widen_statistics(self)
+        # A layer that starts on the meta device may be assigned a checkpoint without a counter.
+        counter = self._buffers.get(COUNTER)
+        loaded = [buffer for buffer in self.buffers(recurse=False) if not buffer.is_meta]
+        if counter is not None and counter.is_meta and loaded:
+            self._buffers[COUNTER] = torch.zeros_like(counter, device=loaded[0].device)
 
     def _check_can_freeze(self, has_statistics: bool) -> None:
         if self.use_global_stats and not has_statistics:

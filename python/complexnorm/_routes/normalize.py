@@ -1,5 +1,7 @@
 """The one function behind every layer: it finishes checking a call, and runs it on its route."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
@@ -51,6 +53,23 @@ def normalize(call: Call) -> Input:
         output = differentiable(call, _visible_in_place)
     else:
         output = _visible_in_place(call) if route == "visible" else _overwrite(call, _plain)
+    return output[0] if len(output) == 1 else (output[0], output[1])
+
+
+def normalize_then(call: Call, step: Callable[[Tensors], Tensors]) -> Input:
+    """`step(normalize(call))`. In place, the input is overwritten with the result of both."""
+
+    def both(call: Call) -> Tensors:
+        output = normalize(call)
+        return step(output if isinstance(output, tuple) else (output,))
+
+    if call.settings.inplace:
+        if not is_compiling():
+            inplace.check_writable(call, records_graph(call))
+        call.settings.inplace = False
+        output = _overwrite(call, both)
+    else:
+        output = both(call)
     return output[0] if len(output) == 1 else (output[0], output[1])
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
+from .._drop_ins.children import warn_left_unsynchronised
 from .._layers.batch_norm import PLAIN_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
 from .._layers.tracking import TrackingNorm
 from .tree import replace_modules
@@ -38,9 +39,15 @@ def convert_sync_batchnorm(
                 ranks = module._ranks
                 module.__class__ = SyncComplexBatchNorm  # in place, so that hooks stay bound to it
                 module._ranks = ranks
-            module._sync = handle
+            module._set_sync(handle)
             return module
         if isinstance(module, RealBatchNorm):
+            if type(module).forward not in (RealBatchNorm.forward, nn.SyncBatchNorm.forward):
+                if isinstance(module, nn.SyncBatchNorm):
+                    module.process_group = process_group
+                else:
+                    warn_left_unsynchronised(module)
+                return module
             converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
             plain = getattr(module, _PLAIN_CLASS, type(module))
             if plain in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
@@ -67,5 +74,5 @@ def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
                 stacklevel=2,
             )
         if isinstance(module, TrackingNorm):
-            vars(module).pop("_sync", None)
+            module._set_sync(None)
     return model

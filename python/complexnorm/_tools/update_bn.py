@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._core.torch_private import RealBatchNorm
+from .._drop_ins.split import SplitDropIn
 from .._layers.tracking import TrackingNorm
 
 
@@ -19,18 +20,28 @@ def update_bn(
     Running statistics become the plain mean over the batches of ``loader``; of a list or tuple, the
     first item is the input. Frozen layers keep theirs. If a batch raises, nothing has changed.
     """
+    frozen = {
+        member
+        for module in model.modules()
+        if isinstance(module, TrackingNorm | RealBatchNorm)
+        and getattr(module, "use_global_stats", False)
+        for member in module.modules()
+    }
     layers = [
         module
         for module in model.modules()
         if isinstance(module, TrackingNorm | RealBatchNorm)
+        and not isinstance(module, SplitDropIn)  # its children are among the real ones
         and module.track_running_stats
-        and not getattr(module, "use_global_stats", False)
+        and module not in frozen
     ]
     if not layers:
         return
     modes = {module: module.training for module in model.modules()}
     momenta = {layer: layer.momentum for layer in layers}
-    backups = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+    backups = [
+        (layer, name, buffer.clone()) for layer in layers for name, buffer in layer.named_buffers()
+    ]
     try:
         for layer in layers:
             layer.reset_running_stats()
@@ -44,8 +55,8 @@ def update_bn(
         if batches == 0:
             raise ValueError("loader must yield at least one batch, got none")
     except BaseException:
-        for buffer, backup in backups:
-            buffer.copy_(backup)
+        for layer, name, backup in backups:  # by name, as a 16-bit buffer has been replaced
+            layer.get_buffer(name).copy_(backup)
         raise
     finally:
         for layer, momentum in momenta.items():

@@ -1,0 +1,129 @@
+"""The two real batch norms inside a split drop-in."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._core.call import COMPLEX_OR_PAIR, Call, Settings, Update, present
+from .._core.checks import check_eps
+from .._core.collectives import GroupHandle
+from .._core.torch_private import RealBatchNorm
+from .._layers.base import widen_statistics
+from .._libraries.state_formats import PER_PART
+from .._routes.normalize import normalize
+
+
+class ChildBatchNorm(RealBatchNorm):
+    """torch's batch norm, for recipes that select layers by class. Usually its parent computes.
+
+    When it is called, it keeps what its parent promises and torch's layer lacks: any number of axes
+    from 2, state and input of different dtypes, and statistics over a process group on any device.
+    """
+
+    _sync: GroupHandle | None = None
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        updates = self.training and self.track_running_stats
+        if updates:
+            widen_statistics(self)
+        group = self._sync.group_to_sync_with() if self._sync and self.training else None
+        if group is not None:
+            return self._synchronised(input, group, updates)
+
+        share = self.momentum or 0.0
+        if updates and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            share = 1 / float(self.num_batches_tracked) if self.momentum is None else share
+        stored = (
+            (self.running_mean, self.running_var) if updates or not self.training else (None, None)
+        )
+        state = (*stored, self.weight, self.bias)
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        for tensor in state:
+            dtype = dtype if tensor is None else torch.promote_types(dtype, tensor.dtype)
+        mean, var, weight, bias = (t if t is None else t.to(dtype) for t in state)
+        from_batch = self.training or (mean is None and var is None)
+        # torch takes 16-bit input with float32 state, but no other mixture.
+        x = input if dtype == torch.float32 else input.to(dtype)
+        output = F.batch_norm(x, mean, var, weight, bias, from_batch, share, self.eps)
+        for buffer, moved in zip(stored, (mean, var), strict=True):
+            if updates and buffer is not None and moved is not None and moved is not buffer:
+                buffer.copy_(moved)
+        return output.to(input.dtype)
+
+    def _synchronised(self, input: Tensor, group: Any, updates: bool) -> Tensor:
+        """As the real part of a split layer whose imaginary part is thrown away."""
+
+        def with_spare(tensor: Tensor | None) -> tuple[Tensor, ...]:
+            return () if tensor is None else (tensor, tensor.detach().clone())
+
+        settings = Settings(
+            layout=COMPLEX_OR_PAIR,
+            channel_dim=1,
+            batch_statistics=True,
+            eps=check_eps(self.eps),
+            whiten=False,
+            process_group=group,
+        )
+        call = Call(
+            input=(input, input.detach()),
+            settings=settings,
+            weight=with_spare(self.weight),
+            bias=with_spare(self.bias),
+            packings=PER_PART.packings,
+        )
+        if updates and self.running_mean is not None and self.running_var is not None:
+            call.running_mean, call.running_cov = map(
+                with_spare, (self.running_mean, self.running_var)
+            )
+            call.update = Update(self.momentum, present(self.num_batches_tracked))
+        return normalize(call)[0]
+
+
+class ChildBatchNorm1d(ChildBatchNorm, nn.BatchNorm1d):
+    pass
+
+
+class ChildBatchNorm2d(ChildBatchNorm, nn.BatchNorm2d):
+    pass
+
+
+class ChildBatchNorm3d(ChildBatchNorm, nn.BatchNorm3d):
+    pass
+
+
+CHILD_CLASSES = (ChildBatchNorm, ChildBatchNorm1d, ChildBatchNorm2d, ChildBatchNorm3d)
+
+
+def child_class_for(real: nn.Module) -> type[ChildBatchNorm]:
+    """The class that recipes take for the same kind of layer as `real`."""
+    kinds = (kind for kind in CHILD_CLASSES[1:] if isinstance(real, kind.__bases__[1]))
+    return next(kinds, ChildBatchNorm)
+
+
+def set_sync(child: nn.Module, handle: GroupHandle | None) -> None:
+    """Turn synchronisation on or off in whatever now stands in a child's place."""
+    for module in child.modules():
+        if type(module) in (nn.SyncBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            module.__class__ = child_class_for(module)  # in place, so that hooks stay bound to it
+            vars(module).pop("process_group", None)
+        if isinstance(module, ChildBatchNorm):
+            module._sync = handle
+        elif isinstance(module, RealBatchNorm) and handle is not None:
+            warn_left_unsynchronised(module)
+
+
+def warn_left_unsynchronised(module: nn.Module) -> None:
+    warnings.warn(
+        f"complexnorm left a {type(module).__name__} as it is: it is a subclass of a real batch "
+        "norm, whose own behaviour SyncBatchNorm would lose.",
+        stacklevel=2,
+    )
