@@ -13,22 +13,26 @@ from pathlib import Path
 import torch
 
 from . import memory, ratios, report
-from .cases import CASES
+from .cases import AWKWARD_CASES, CASES
 from .table import Row, measure_case
 from .timing import Timing
 
-# Huge pages are most of the story on large tensors, and are chosen when a process starts.
-_PAGE_SETTINGS = {
-    "large, huge pages for none": {"COMPLEXNORM_HUGE_PAGES": "0"},
-    "large, huge pages for all": {"THP_MEM_ALLOC_ENABLE": "1"},
+# By default glibc hands freed tensors back to the system at times, and whichever contender then
+# takes the page faults loses. With these, all reuse warm memory, as under a caching allocator.
+_WARM_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "COMPLEXNORM_HUGE_PAGES": "0",
 }
+_ALL_CASES = CASES | AWKWARD_CASES
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--short", action="store_true", help="the table, against torch alone")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--cases", nargs="+", choices=CASES, help="only these rows of the table")
+    parser.add_argument("--cases", nargs="+", choices=_ALL_CASES, help="only these rows of the table")
+    parser.add_argument("--cold", action="store_true", help="with the default allocator and pages")
     parser.add_argument("--out", type=Path, default="out", help="for the JSON and the chart")
     return parser.parse_args()
 
@@ -37,28 +41,32 @@ def _progress(text: str) -> None:
     print(f"measuring {text}", file=sys.stderr, flush=True)
 
 
-def _large_with(name: str, environment: dict[str, str]) -> Row:
+def _large_with_default_allocator() -> Row:
+    environment = {name: value for name, value in os.environ.items() if name not in _WARM_MEMORY}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks", "--cases", "large", "--out", folder]
-        subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.DEVNULL)
+        command = [sys.executable, "-m", "benchmarks", "--cold", "--cases", "large", "--out", folder]
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
         (row,) = json.loads(Path(folder, "benchmark.json").read_text())["table"]
     timings = {contender: Timing(**timing) for contender, timing in row["timings"].items()}
-    return Row(name, row["nbytes"], row["eager"], timings)
+    return Row("large, default allocator", row["nbytes"], row["eager"], timings)
 
 
 def main() -> None:
     arguments = _parse_arguments()
+    if not arguments.cold and not _WARM_MEMORY.items() <= os.environ.items():
+        # glibc reads its settings when a process starts.
+        os.execve(sys.executable, sys.orig_argv, os.environ | _WARM_MEMORY)
     device, everything = arguments.device, not (arguments.short or arguments.cases)
     torch.manual_seed(0)
     machine = report.describe_machine(device)
     print(", ".join(f"{key}: {value}" for key, value in machine.items()))
 
-    rows, names = [], arguments.cases or list(CASES)
+    rows, names = [], arguments.cases or list(_ALL_CASES)
     for number, name in enumerate(names, 1):
         _progress(f"{name} ({number} of {len(names)})")
-        rows.append(measure_case(CASES[name], device, arguments.short))
+        rows.append(measure_case(_ALL_CASES[name], device, arguments.short))
     if everything and device.type == "cpu":
-        rows += [_large_with(*setting) for setting in _PAGE_SETTINGS.items()]
+        rows.append(_large_with_default_allocator())
     print(f"\n{report.main_table(rows)}\n")
 
     extras: dict[str, float] = {}

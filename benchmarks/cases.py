@@ -16,6 +16,8 @@ class Case:
     form: str = "complex"  # what our layer gets: "complex", "pair" or "halves"
     dtype: torch.dtype = torch.float32  # of each part
     channels_last: bool = False
+    # Small cases are timed per layer in a chain, as a network pays for autograd's start only once.
+    chain: int = 1
 
     @property
     def channels(self) -> int:
@@ -47,19 +49,38 @@ def unpack(tensors: tuple[Tensor, ...]) -> Tensor:
     return torch.cat(tensors, 1).detach().double()
 
 
+TINY = Case("tiny", (2, 16, 8, 8), chain=10)  # the cost of a call
+FRAME = Case("frame", (1, 64, 33, 1), chain=10)  # one frame of streaming speech
+SMALL = Case("small", (4, 64, 65, 17))  # DCUNet-10, middle
 MEDIUM = Case("medium", (4, 32, 257, 65))  # DCUNet-10, first layer
+_BFLOAT16 = replace(MEDIUM, name="medium, bfloat16", form="halves", dtype=torch.bfloat16)
 _CASES = (
-    Case("tiny", (2, 16, 8, 8)),  # the cost of a call
-    Case("small", (4, 64, 65, 17)),  # DCUNet-10, middle
-    MEDIUM,
-    Case("large", (12, 16, 128, 644)),  # DCCRN, first layer
+    TINY,
+    FRAME,
+    Case("head", (64, 512), chain=10),  # a classifier's head
+    Case("deep", (8, 256, 4, 3), chain=10),  # a bottleneck with many channels
+    SMALL,
     Case("narrow", (64, 64, 3, 12)),  # DCUNet-16, bottleneck
     Case("one channel", (8, 1, 640, 368)),  # an MRI slice
+    MEDIUM,
+    Case("large", (12, 16, 128, 644)),  # DCCRN, first layer
     Case("dense", (4096, 512)),  # after a linear layer
     replace(MEDIUM, name="medium, pair", form="pair"),
     replace(MEDIUM, name="medium, halves", form="halves"),
+    replace(SMALL, name="small, channels last", channels_last=True),
     replace(MEDIUM, name="medium, channels last", channels_last=True),
-    replace(MEDIUM, name="medium, bfloat16", form="halves", dtype=torch.bfloat16),
+    _BFLOAT16,
     replace(MEDIUM, name="medium, float16", form="halves", dtype=torch.float16),
+    replace(_BFLOAT16, name="medium, bfloat16, channels last", channels_last=True),
 )
 CASES = {case.name: case for case in _CASES}
+
+# Shapes near those, on which a kernel that was fitted to round numbers would lose.
+_AWKWARD = (
+    Case("45 channels", (4, 45, 129, 33)),
+    Case("45 channels last", (4, 45, 129, 33), channels_last=True),
+    Case("90 channels last", (4, 90, 65, 17), channels_last=True),
+    Case("odd head", (50, 450), chain=10),
+    Case("odd deep", (8, 90, 5, 3), chain=10),
+)
+AWKWARD_CASES = {case.name: case for case in _AWKWARD}

@@ -1,9 +1,10 @@
 """Our layer and its rivals, each with the input form that suits it best."""
 
+import copy
 import importlib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +40,29 @@ class Contender:
 
         return run
 
+    def evaluation(self, x: Pair) -> Callable[[], tuple[Tensor, ...]]:
+        """A forward under no_grad, by a copy whose running statistics are those of x."""
+        layer, inputs = copy.deepcopy(self.layer).to(x[0].device), pack(x, self.form)
+        argument = inputs if self.form == "pair" else inputs[0]
+        for module in layer.modules():
+            if hasattr(module, "momentum"):
+                module.momentum = 1.0  # type: ignore[assignment]
+
+        @torch.no_grad()
+        def run() -> tuple[Tensor, ...]:
+            y = layer(argument)
+            return y if isinstance(y, tuple) else (y,)
+
+        run()
+        layer.eval()
+        return run
+
+
+def chained(make: Callable[[], Contender], length: int) -> Contender:
+    first, *rest = (make() for _ in range(length))
+    layers = [first.layer, *(contender.layer for contender in rest)]
+    return replace(first, layer=nn.Sequential(*layers)) if rest else first
+
 
 class OnHalves(nn.Module):
     """Fits a rival into a network of real convolutions."""
@@ -60,7 +84,7 @@ class Judge:
 
     def __init__(self, case: Case, x: Pair, g: Pair) -> None:
         self.x, self.g = x, g
-        # Room for float32 sums, for 16-bit storage, and for the rival that divides by n - 1.
+        # Room for float32 sums, for 16-bit storage, and for dividing by n - 1, as eval does.
         self.tolerance = 1e-3 + 2 * torch.finfo(case.dtype).eps + case.channels / x[0].numel()
         exact_x, exact_g = (x[0].double(), x[1].double()), (g[0].double(), g[1].double())
         self.expected = {}
@@ -71,11 +95,17 @@ class Judge:
 
     def checked_step(self, contender: Contender) -> Step:
         step = contender.step(self.x, self.g)
-        for found, expected in zip(step(), self.expected[contender.whitens], strict=True):
+        self._check(contender, step())
+        return step
+
+    def check_evaluation(self, contender: Contender) -> None:
+        self._check(contender, [contender.evaluation(self.x)()])
+
+    def _check(self, contender: Contender, results: Sequence[tuple[Tensor, ...]]) -> None:
+        for found, expected in zip(results, self.expected[contender.whitens], strict=False):
             error = (unpack(found) / contender.gain - expected).abs().max() / expected.abs().max()
             if not error <= self.tolerance:
                 raise ArithmeticError(f"{type(contender.layer).__name__} is off by {error:.2g}")
-        return step
 
 
 def ours(case: Case, **options: Any) -> Contender:
@@ -93,16 +123,15 @@ def plain(case: Case) -> Contender:
 
 
 def compiled(case: Case) -> Contender:
-    torch.compiler.reset()
     layer = PlainComplexBatchNorm(case.channels)
     layer.compile(fullgraph=True, dynamic=False)
     return Contender(layer, "pair")
 
 
-def floor(x: Pair, g: Pair) -> Step:
+def floor(x: Pair, g: Pair, repeats: int = 1) -> Step:
     """The least traffic that a step can have: five tensor sizes, two of them fresh."""
     (halves,), (gradient,) = pack(x, "halves"), pack(g, "halves")
-    return lambda: (halves * 2, halves + gradient)
+    return lambda: [(halves * 2, halves + gradient) for _ in range(repeats)]
 
 
 class _CplxAsPair(nn.Module):

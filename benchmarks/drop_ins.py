@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import complexnorm as cn
 from complexnorm._libraries.table import LIBRARIES
 
-from .cases import MEDIUM
+from .cases import Case
 from .timing import Step
 
 
@@ -25,43 +25,45 @@ def _build_drop_in(name: str, channels: int) -> nn.Module:
     return cn.compat.drop_in(name, features, track_running_stats=True)
 
 
-def _sample(form: str, channel_dim: int, device: torch.device) -> tuple[Tensor, ...]:
-    z = torch.complex(*MEDIUM.sample(device)).movedim(1, channel_dim).contiguous()
-    if form == "complex":
+def _build_native(name: str, channels: int, channel_dim: int) -> nn.Module:
+    library = LIBRARIES[name]
+    layout = library.call_style if library.call_style in ("last", "halves") else None
+    return cn.ComplexBatchNorm(
+        channels, whiten=not library.children, layout=layout, channel_dim=channel_dim
+    )
+
+
+def _sample(case: Case, style: str, channel_dim: int, device: torch.device) -> tuple[Tensor, ...]:
+    z = torch.complex(*case.sample(device)).movedim(1, channel_dim).contiguous()
+    if style == "complex":
         return (z,)
-    if form == "last":
+    if style == "last":
         return (torch.view_as_real(z),)
     parts = z.real.contiguous(), z.imag.contiguous()
-    return (torch.cat(parts, channel_dim),) if form == "halves" else parts
+    return (torch.cat(parts, channel_dim),) if style == "halves" else parts
 
 
-def _training_step(
-    layer: nn.Module,
-    forward: Callable[[], Any],
-    inputs: tuple[Tensor, ...],
-    grads: tuple[Tensor, ...],
-) -> Step:
-    wanted = [*inputs, *layer.parameters()]
-    return lambda: torch.autograd.grad(forward(), wanted, grads)
+def drop_in_steps(name: str, case: Case, training: bool, device: torch.device) -> dict[str, Step]:
+    style, channel_dim = LIBRARIES[name].call_style, -1 if name == "speechbrain" else 1
+    inputs = tuple(part.requires_grad_() for part in _sample(case, style, channel_dim, device))
+    grads = _sample(case, style, channel_dim, device)
+    argument = Cplx(*inputs) if style == "object" else inputs if style == "pair" else inputs[0]
 
+    def step(build: Callable[[], nn.Module], unpacks: bool) -> Step:
+        layers = [build().to(device).train(training) for _ in range(case.chain)]
+        wanted = [*inputs, *(parameter for layer in layers for parameter in layer.parameters())]
 
-def drop_in_steps(name: str, device: torch.device) -> dict[str, Step]:
-    library, channel_dim = LIBRARIES[name], -1 if name == "speechbrain" else 1
-    inputs = tuple(
-        part.requires_grad_() for part in _sample(library.call_style, channel_dim, device)
-    )
-    grads = _sample(library.call_style, channel_dim, device)
-    drop_in = _build_drop_in(name, MEDIUM.channels).to(device)
-    native = cn.ComplexBatchNorm(
-        MEDIUM.channels,
-        device=device,
-        whiten=not library.children,
-        layout=library.call_style if library.call_style in ("last", "halves") else None,
-        channel_dim=channel_dim,
-    )
-    arguments = (Cplx(*inputs),) if library.call_style == "object" else inputs
-    argument = inputs if len(inputs) == 2 else inputs[0]
+        def forward() -> Any:
+            y: Any = argument
+            for layer in layers:
+                y = layer(*y) if unpacks else layer(y)
+            return y
+
+        if training:
+            return lambda: torch.autograd.grad(forward(), wanted, grads)
+        return torch.no_grad()(forward)
+
     return {
-        "native": _training_step(native, lambda: native(argument), inputs, grads),
-        "drop-in": _training_step(drop_in, lambda: drop_in(*arguments), inputs, grads),
+        "native": step(lambda: _build_native(name, case.channels, channel_dim), unpacks=False),
+        "drop-in": step(lambda: _build_drop_in(name, case.channels), unpacks=style == "pair"),
     }

@@ -1,4 +1,4 @@
-"""Single ratios beside the table: eval mode, fused activations, scaling and a whole network."""
+"""Single ratios beside the table: fused activations, drop-ins, scaling and a whole network."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch import nn
 import complexnorm as cn
 
 from . import contenders
-from .cases import CASES, MEDIUM, Case, pack
+from .cases import CASES, FRAME, MEDIUM, Case
 from .drop_ins import drop_in_steps
 from .encoder import encoder_steps
 from .timing import Step, measure
@@ -27,19 +27,6 @@ def _step(case: Case, device: torch.device, activation: nn.Module | None = None)
     return layer.step(case.sample(device), case.sample(device))
 
 
-def _eval_steps(case: Case, device: torch.device) -> dict[str, Step]:
-    layer = cn.ComplexBatchNorm(case.channels, device=device).eval().requires_grad_(False)
-    (x,) = pack(case.sample(device), "complex")
-    same_bytes = torch.view_as_real(x)
-    return {"x * 2": lambda: same_bytes * 2, "ours": lambda: layer(x)}
-
-
-def eval_forward(device: torch.device, seconds: float) -> Ratios:
-    for name in ("medium", "large"):
-        ratio = _over_first(_eval_steps(CASES[name], device), seconds)["ours"]
-        yield f"{name}: eval forward / `x * 2`", ratio
-
-
 def fused_activation(device: torch.device, seconds: float) -> Ratios:
     activations = {
         "none": None,
@@ -53,9 +40,12 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
 
 
 def drop_ins(device: torch.device, seconds: float) -> Ratios:
-    for name in cn.compat.names():
-        ratio = _over_first(drop_in_steps(name, device), seconds / 2)["drop-in"]
-        yield f"medium: step of the {name} drop-in / native", ratio
+    for case, training in ((MEDIUM, True), (FRAME, True), (FRAME, False)):
+        for name in cn.compat.names():
+            steps = drop_in_steps(name, case, training, device)
+            work = "step" if training else "eval"
+            ratio = _over_first(steps, seconds / 4)["drop-in"]
+            yield f"{case.name}: {work} of the {name} drop-in / native", ratio
 
 
 def size_scaling(device: torch.device, seconds: float) -> Ratios:
@@ -95,7 +85,6 @@ def whole_encoder(device: torch.device, seconds: float) -> Ratios:
 
 
 ALL: tuple[Callable[[torch.device, float], Ratios], ...] = (
-    eval_forward,
     fused_activation,
     drop_ins,
     size_scaling,

@@ -53,11 +53,13 @@ def main_table(rows: Sequence[Row]) -> str:
             f"{row.bandwidth:.0f}",
             *("-" if speedup is None else f"{speedup:.2f}x" for speedup in speedups),
             f"{ours.median / row.timings['floor'].median:.2f}",
+            f"{1e3 * row.timings['ours, eval'].median:.3g}",
+            f"{row.eval_speedup:.2f}x",
             row.eager,
         ]
 
     header = ["Case", "ms", "Spread", "GB/s", "Over real", "Over eager", "Over compiled"]
-    return markdown([*header, "Time / floor", "Fastest eager"], map(cells, rows))
+    return markdown([*header, "Time / floor", "Eval ms", "Eval over real", "Fastest eager"], map(cells, rows))
 
 
 def draw_chart(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:

@@ -1,12 +1,14 @@
-"""The main table: a training step against every baseline."""
+"""The main table: a training step against every baseline, and eval against real batch norm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from . import contenders
 from .cases import Case
-from .contenders import Judge
+from .contenders import Contender, Judge, chained
 from .timing import Step, Timing, measure, time_calls
 
 
@@ -15,11 +17,15 @@ class Row:
     case: str
     nbytes: int
     eager: str  # which eager layer was the fastest
-    timings: dict[str, Timing]
+    timings: dict[str, Timing]  # for each layer
 
     def speedup(self, baseline: str) -> float | None:
         timing = self.timings.get(baseline)
         return timing.median / self.timings["ours"].median if timing else None
+
+    @property
+    def eval_speedup(self) -> float:
+        return self.timings["real, eval"].median / self.timings["ours, eval"].median
 
     @property
     def bandwidth(self) -> float:
@@ -27,31 +33,41 @@ class Row:
         return 8 * self.nbytes / self.timings["ours"].median / 1e9
 
 
-def _fastest_eager(case: Case, judge: Judge, libraries: bool) -> tuple[str, Step]:
-    steps = {"plain": judge.checked_step(contenders.plain(case))}
-    if libraries and case.form == "complex":
-        for name in contenders.LIBRARIES:
-            if name == "complextorch" and case.channels == 1:
-                continue  # it raises
-            steps[name] = judge.checked_step(
-                contenders.library(name, case.channels, len(case.shape))
+Make = Callable[[], Contender]
+
+
+def _fastest_eager(case: Case, checked_step: Callable[[Make], Step]) -> tuple[str, Step]:
+    steps = {"plain": checked_step(partial(contenders.plain, case))}
+    for name in contenders.LIBRARIES if case.form == "complex" else ():
+        if name != "complextorch" or case.channels > 1:  # with one channel it raises
+            steps[name] = checked_step(
+                partial(contenders.library, name, case.channels, len(case.shape))
             )
     fastest = min(steps, key=lambda name: min(time_calls(steps[name]) for _ in range(2)))
     return fastest, steps[fastest]
 
 
 def measure_case(case: Case, device: torch.device, short: bool) -> Row:
-    """The short form leaves out torch.compile and other libraries."""
+    """The short form leaves out torch.compile and the other complex layers."""
     x, g = case.sample(device), case.sample(device)
     judge = Judge(case, x, g)
-    eager, eager_step = _fastest_eager(case, judge, libraries=not short)
-    steps = {
-        "ours": judge.checked_step(contenders.ours(case)),
-        "real": judge.checked_step(contenders.real(case)),
-        "floor": contenders.floor(x, g),
-        "eager": eager_step,
-    }
+
+    def checked_step(make: Make) -> Step:
+        step = judge.checked_step(make())
+        return step if case.chain == 1 else chained(make, case.chain).step(x, g)
+
+    rivals = {"ours": partial(contenders.ours, case), "real": partial(contenders.real, case)}
+    steps = {name: checked_step(make) for name, make in rivals.items()}
+    steps["floor"] = contenders.floor(x, g, case.chain)
+    for name, make in rivals.items():
+        judge.check_evaluation(make())
+        steps[f"{name}, eval"] = chained(make, case.chain).evaluation(x)
+    eager = "-"
     if not short:
-        steps["compiled"] = judge.checked_step(contenders.compiled(case))
-    del judge  # its float64 results are large
-    return Row(case.name, case.nbytes, eager, measure(steps, seconds=1 if short else 5))
+        eager, steps["eager"] = _fastest_eager(case, checked_step)
+        torch.compiler.reset()
+        steps["compiled"] = checked_step(partial(contenders.compiled, case))
+    judge.expected.clear()  # its float64 results are large
+    timings = measure(steps, seconds=2 if short else 6)
+    per_layer = {name: Timing(t.median / case.chain, t.spread) for name, t in timings.items()}
+    return Row(case.name, case.nbytes, eager, per_layer)

@@ -17,7 +17,7 @@ def test_short_run_writes_table_json_and_chart(tmp_path):
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "| tiny |" in printed
     (row,) = json.loads((tmp_path / "benchmark.json").read_text())["table"]
-    assert set(row["timings"]) == {"ours", "real", "floor", "eager"}
+    assert set(row["timings"]) == {"ours", "real", "floor", "ours, eval", "real, eval"}
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
