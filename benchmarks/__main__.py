@@ -31,7 +31,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--short", action="store_true", help="the table, against torch alone")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--cases", nargs="+", choices=_ALL_CASES, help="only these rows of the table")
+    parser.add_argument(
+        "--cases", nargs="+", choices=_ALL_CASES, help="only these rows of the table"
+    )
     parser.add_argument("--cold", action="store_true", help="with the default allocator and pages")
     parser.add_argument("--out", type=Path, default="out", help="for the JSON and the chart")
     return parser.parse_args()
@@ -44,7 +46,16 @@ def _progress(text: str) -> None:
 def _large_with_default_allocator() -> Row:
     environment = {name: value for name, value in os.environ.items() if name not in _WARM_MEMORY}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks", "--cold", "--cases", "large", "--out", folder]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks",
+            "--cold",
+            "--cases",
+            "large",
+            "--out",
+            folder,
+        ]
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
         (row,) = json.loads(Path(folder, "benchmark.json").read_text())["table"]
     timings = {contender: Timing(**timing) for contender, timing in row["timings"].items()}

@@ -59,7 +59,9 @@ def main_table(rows: Sequence[Row]) -> str:
         ]
 
     header = ["Case", "ms", "Spread", "GB/s", "Over real", "Over eager", "Over compiled"]
-    return markdown([*header, "Time / floor", "Eval ms", "Eval over real", "Fastest eager"], map(cells, rows))
+    return markdown(
+        [*header, "Time / floor", "Eval ms", "Eval over real", "Fastest eager"], map(cells, rows)
+    )
 
 
 def draw_chart(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:

@@ -5,6 +5,7 @@
 
 #include "core/dtype.h"
 #include "core/mat2.h"
+#include "core/number.h"
 
 namespace complexnorm {
 
@@ -20,36 +21,42 @@ struct ChannelArray {
 
   CN_INLINE explicit operator bool() const { return entries.xx != nullptr; }
 
-  CN_INLINE double scalar(int64_t c) const {
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE T scalar(const Channels& c) const {
     return with_stored_type(dtype, [&](auto stored) { return read(stored, entries.xx, c); });
   }
 
-  CN_INLINE Vec2<double> vector(int64_t c) const {
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE Vec2<T> vector(const Channels& c) const {
     return with_stored_type(dtype, [&](auto stored) {
-      return Vec2<double>{read(stored, entries.xx, c), read(stored, entries.yy, c)};
+      return Vec2<T>{read(stored, entries.xx, c), read(stored, entries.yy, c)};
     });
   }
 
-  CN_INLINE Mat2<double> matrix(int64_t c) const {
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE Mat2<T> matrix(const Channels& c) const {
     return with_stored_type(dtype, [&](auto stored) {
-      const double xx = read(stored, entries.xx, c), yy = read(stored, entries.yy, c);
+      T xx = read(stored, entries.xx, c), yy = read(stored, entries.yy, c);
       if (!entries.xy) return diagonal(xx, yy);
-      return Mat2<double>{xx, read(stored, entries.xy, c), read(stored, entries.yx, c), yy};
+      return Mat2<T>{xx, read(stored, entries.xy, c), read(stored, entries.yx, c), yy};
     });
   }
 
-  CN_INLINE void set(int64_t c, double value) const {
+  template <class Channels>
+  CN_INLINE void set(const Channels& c, const NumberOf<Channels>& value) const {
     with_stored_type(dtype, [&](auto stored) { write(stored, entries.xx, c, value); });
   }
 
-  CN_INLINE void set(int64_t c, const Vec2<double>& v) const {
+  template <class Channels>
+  CN_INLINE void set(const Channels& c, const Vec2<NumberOf<Channels>>& v) const {
     with_stored_type(dtype, [&](auto stored) {
       write(stored, entries.xx, c, v.re);
       write(stored, entries.yy, c, v.im);
     });
   }
 
-  CN_INLINE void set(int64_t c, const Mat2<double>& m) const {
+  template <class Channels>
+  CN_INLINE void set(const Channels& c, const Mat2<NumberOf<Channels>>& m) const {
     with_stored_type(dtype, [&](auto stored) {
       write(stored, entries.xx, c, m.xx);
       write(stored, entries.yy, c, m.yy);
@@ -60,25 +67,28 @@ struct ChannelArray {
   }
 
   // A number that serves as both off-diagonal entries gets the sum of their gradients.
-  CN_INLINE void set_gradient(int64_t c, Mat2<double> m) const {
+  template <class Channels>
+  CN_INLINE void set_gradient(const Channels& c, Mat2<NumberOf<Channels>> m) const {
     if (entries.xy == entries.yx) m.xy = m.yx = m.xy + m.yx;
     set(c, m);
   }
 
   // Whether `value` stays finite when stored.
-  CN_INLINE bool holds(double value) const {
-    return -largest_finite(dtype) <= value && value <= largest_finite(dtype);
+  template <class T>
+  CN_INLINE auto holds(const T& value) const {
+    return magnitude(value) <= T(largest_finite(dtype));
   }
 
  private:
-  template <class Stored>
-  CN_INLINE double read(Stored, const void* entry, int64_t c) const {
-    return to_double(static_cast<const Stored*>(entry)[c * channel_stride]);
+  template <class Stored, class Channels>
+  CN_INLINE NumberOf<Channels> read(Stored, const void* entry, const Channels& c) const {
+    return c.load(static_cast<const Stored*>(entry), channel_stride);
   }
 
-  template <class Stored>
-  CN_INLINE void write(Stored, void* entry, int64_t c, double value) const {
-    static_cast<Stored*>(entry)[c * channel_stride] = round_to<Stored>(value);
+  template <class Stored, class Channels>
+  CN_INLINE void write(Stored, void* entry, const Channels& c,
+                       const NumberOf<Channels>& value) const {
+    c.store(static_cast<Stored*>(entry), channel_stride, value);
   }
 };
 

@@ -19,13 +19,18 @@ struct Parameters {
   ChannelArray slopes;  // if present, they replace `fixed_slope`
   double fixed_slope = 1;
 
-  CN_INLINE Mat2<double> weight(int64_t c) const {
-    return weights ? weights.matrix(c) : diagonal(1.0, 1.0);
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE Mat2<T> weight(const Channels& c) const {
+    return weights ? weights.matrix(c) : diagonal(T(1), T(1));
   }
-  CN_INLINE Vec2<double> bias(int64_t c) const {
-    return biases ? biases.vector(c) : Vec2<double>{};
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE Vec2<T> bias(const Channels& c) const {
+    return biases ? biases.vector(c) : Vec2<T>{};
   }
-  CN_INLINE double slope(int64_t c) const { return slopes ? slopes.scalar(c) : fixed_slope; }
+  template <class Channels, class T = NumberOf<Channels>>
+  CN_INLINE T slope(const Channels& c) const {
+    return slopes ? slopes.scalar(c) : T(fixed_slope);
+  }
 };
 
 // Which statistics normalise. A backward must be given the same as its forward.
@@ -57,11 +62,14 @@ struct ForwardJob {
   CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered; }
 };
 
-// Also one row of the (C, 6) tensor that synchronised layers add up.
-struct AffineGradients {
-  Mat2<double> weight;
-  Vec2<double> bias;
+template <class T>
+struct AffineGradientsOf {
+  Mat2<T> weight;
+  Vec2<T> bias;
 };
+
+// Also one row of the (C, 6) tensor that synchronised layers add up.
+using AffineGradients = AffineGradientsOf<double>;
 
 // Every output is optional, and the passes that run follow from those that are present.
 struct BackwardJob {

@@ -118,7 +118,7 @@ CN_INLINE T determinant(const Mat2<T>& m) {
 
 template <class T>
 CN_INLINE Mat2<T> inverse(const Mat2<T>& m) {
-  return (1 / determinant(m)) * adjugate(m);
+  return (T(1) / determinant(m)) * adjugate(m);
 }
 
 template <class To, class From>

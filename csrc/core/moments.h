@@ -1,8 +1,9 @@
-// Mean and M2, the sum of squared deviations, in float64: summed around a pivot within a tile,
-// merged across tiles and ranks.
+// Mean and M2, the sum of squared deviations: summed around a pivot within a block, and merged in
+// float64 across blocks and ranks.
 #pragma once
 
 #include "core/mat2.h"
+#include "core/number.h"
 #include "core/pointwise.h"
 
 namespace complexnorm {
@@ -23,12 +24,20 @@ CN_INLINE void accumulate(OffsetSums<T>& sums, const Vec2<T>& offset) {
   sums.second.yy = multiply_add(offset.im, offset.im, sums.second.yy);
 }
 
-// Also one row of the (C, 6) tensor that synchronised layers exchange.
-struct Moments {
-  double count;
-  Vec2<double> mean;
-  Sym2<double> m2;  // sum of (x - mean)(x - mean)^T
+template <class T>
+CN_INLINE OffsetSums<T> merge(const OffsetSums<T>& a, const OffsetSums<T>& b) {
+  return {a.first + b.first, a.second + b.second};
+}
+
+template <class T>
+struct MomentsOf {
+  T count;
+  Vec2<T> mean;
+  Sym2<T> m2;  // sum of (x - mean)(x - mean)^T
 };
+
+// Also one row of the (C, 6) tensor that synchronised layers exchange.
+using Moments = MomentsOf<double>;
 
 // `count` must be positive.
 CN_INLINE Moments to_moments(const OffsetSums<double>& sums, const Vec2<double>& pivot,
@@ -37,14 +46,30 @@ CN_INLINE Moments to_moments(const OffsetSums<double>& sums, const Vec2<double>&
   return {count, pivot + shift, sums.second + -count * outer(shift)};
 }
 
+// Offsets of 16-bit data are first summed in float32, kTermsPerFlush at a time. This says whether
+// the result can be kept; otherwise the block is summed again in float64.
+//
+// float32 errs by a few units of 2^-24 in `sums`. M2 is what remains when the mean is taken out of
+// them, and its determinant what remains when the correlation is. If those steps cancel at most 8
+// bits, the whitening matrix is still more accurate than 16-bit output can show. Sums that have
+// overflowed fail the test.
+CN_INLINE bool is_accurate_in_float32(const OffsetSums<double>& sums, const Moments& moments) {
+  constexpr double kLeastRemainder = 0x1p-8;
+  const Sym2<double>&raw = sums.second, &m2 = moments.m2;
+  return raw.xx + raw.yy <= largest_finite(DType::kFloat64) && m2.xx >= kLeastRemainder * raw.xx &&
+         m2.yy >= kLeastRemainder * raw.yy &&
+         m2.xx * m2.yy - m2.xy * m2.xy >= kLeastRemainder * raw.xx * raw.yy;
+}
+
 // Chan's formula.
-CN_INLINE Moments merge(const Moments& a, const Moments& b) {
-  if (a.count == 0) return b;
-  if (b.count == 0) return a;
-  const double count = a.count + b.count;
-  const double share = b.count / count;
-  const Vec2<double> gap = b.mean - a.mean;
-  return {count, a.mean + share * gap, a.m2 + b.m2 + (a.count * share) * outer(gap)};
+template <class T>
+CN_INLINE MomentsOf<T> merge(const MomentsOf<T>& a, const MomentsOf<T>& b) {
+  const double count_a = common_value(a.count), count_b = common_value(b.count);
+  if (count_a == 0) return b;
+  if (count_b == 0) return a;
+  const double count = count_a + count_b, share = count_b / count;
+  Vec2<T> gap = b.mean - a.mean;
+  return {T(count), a.mean + T(share) * gap, a.m2 + b.m2 + T(count_a * share) * outer(gap)};
 }
 
 }  // namespace complexnorm

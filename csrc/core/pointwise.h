@@ -166,6 +166,22 @@ struct BackwardMap {
   Affine<T> from_sample;
 };
 
+template <class To>
+CN_INLINE ForwardMap<To> cast(const ForwardMap<double>& map) {
+  return {
+      {cast<To>(map.frame.scale), cast<To>(map.frame.shift)}, cast<To>(map.affine), To(map.slope)};
+}
+
+template <class To>
+CN_INLINE Recovery<To> cast(const Recovery<double>& recovery) {
+  return {cast<To>(recovery.forward), To(recovery.inverse_slope)};
+}
+
+template <class To>
+CN_INLINE BackwardMap<To> cast(const BackwardMap<double>& map) {
+  return {cast<To>(map.recovery), cast<To>(map.from_gradient), cast<To>(map.from_sample)};
+}
+
 template <Saved kSaved, class T>
 CN_INLINE Vec2<T> backward_sample(const BackwardMap<T>& map, const Vec2<T>& g,
                                   const Vec2<T>& saved) {

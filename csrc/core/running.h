@@ -13,12 +13,13 @@ struct RunningStatistics {
   ChannelArray mean, covariance;
 };
 
-CN_INLINE Statistics running_statistics(const RunningStatistics& running, int64_t channel,
-                                        double eps, bool whiten) {
-  Mat2<double> v = running.covariance.matrix(channel);
-  v.xy = v.yx = whiten ? (v.xy + v.yx) / 2 : 0;
+template <class Channels, class T = NumberOf<Channels>>
+CN_INLINE StatisticsOf<T> running_statistics(const RunningStatistics& running, const Channels& c,
+                                             double eps, bool whiten) {
+  Mat2<T> v = running.covariance.matrix(c);
+  v.xy = v.yx = whiten ? (v.xy + v.yx) * 0.5 : T(0);
   const double floor = running.covariance.dtype == DType::kFloat64 ? kFloat64Floor : kFloat32Floor;
-  return {0, running.mean.vector(channel), v, inverse_root(v, eps, floor)};
+  return {T(0), running.mean.vector(c), v, inverse_root(v, eps, floor)};
 }
 
 // How a batch enters the running statistics.
@@ -34,13 +35,13 @@ struct UpdateRule {
   // The batch's share in each part's statistics.
   CN_INLINE Vec2<double> share() const {
     if (is_cumulative) return {1 / double(*counters.re + 1), 1 / double(*counters.im + 1)};
-    const double both = momentum_tensor ? momentum_tensor.scalar(0) : momentum;
+    const double both = momentum_tensor ? momentum_tensor.scalar(OneChannel{0}) : momentum;
     return {both, both};
   }
 
   // A cumulative mean forgets its initial values only in the batch that has a share of 1. So its
   // counter stays at 0 until a batch has been stored in every channel.
-  CN_INLINE void count_batch(bool stored_in_every_channel) const {
+  CN_INLINE void count_batch(bool stored_in_every_channel = true) const {
     const auto count = [&](int64_t* counter) {
       if (counter && (!is_cumulative || stored_in_every_channel || *counter > 0)) ++*counter;
     };
@@ -50,25 +51,31 @@ struct UpdateRule {
 };
 
 // With fewer samples there is no unbiased covariance, and the batch changes no state.
-CN_INLINE bool can_update(const Statistics& batch) { return batch.count >= 2; }
+template <class T>
+CN_INLINE bool can_update(const StatisticsOf<T>& batch) {
+  return common_value(batch.count) >= 2;
+}
 
-// Leaves the channel as it was, and returns false, unless every new value is finite when stored.
-CN_INLINE bool update(const RunningStatistics& running, const UpdateRule& rule, int64_t channel,
-                      const Statistics& batch) {
+// A channel keeps its values unless every new one is finite when stored. Returns whether they are.
+template <class Channels, class T>
+CN_INLINE auto update(const RunningStatistics& running, const UpdateRule& rule, const Channels& c,
+                      const StatisticsOf<T>& batch) {
   const Vec2<double> f = rule.share();
-  const Mat2<double> taken = diagonal(f.re, f.im), kept = diagonal(1 - f.re, 1 - f.im);
-  const double unbias = batch.count / (batch.count - rule.correction);
-  const Vec2<double> mean = kept * running.mean.vector(channel) + taken * batch.mean;
-  const Mat2<double> v = kept * running.covariance.matrix(channel) +
-                         (unbias * taken) * (batch.covariance + diagonal(rule.eps, rule.eps));
+  const double count = common_value(batch.count);
+  Mat2<T> taken = diagonal(T(f.re), T(f.im)), kept = diagonal(T(1 - f.re), T(1 - f.im));
+  Vec2<T> old_mean = running.mean.vector(c);
+  Mat2<T> old = running.covariance.matrix(c);
+  Vec2<T> mean = kept * old_mean + taken * batch.mean;
+  Mat2<T> v = kept * old + (T(count / (count - rule.correction)) * taken) *
+                               (batch.covariance + diagonal(T(rule.eps), T(rule.eps)));
   const ChannelArray& stored = running.covariance;
-  const bool is_finite = running.mean.holds(mean.re) && running.mean.holds(mean.im) &&
-                         stored.holds(v.xx) && stored.holds(v.xy) && stored.holds(v.yx) &&
+  const auto is_finite = running.mean.holds(mean.re) & running.mean.holds(mean.im) &
+                         stored.holds(v.xx) & stored.holds(v.xy) & stored.holds(v.yx) &
                          stored.holds(v.yy);
-  if (is_finite) {
-    running.mean.set(channel, mean);
-    stored.set(channel, v);
-  }
+  running.mean.set(
+      c, Vec2<T>{select(is_finite, mean.re, old_mean.re), select(is_finite, mean.im, old_mean.im)});
+  stored.set(c, Mat2<T>{select(is_finite, v.xx, old.xx), select(is_finite, v.xy, old.xy),
+                        select(is_finite, v.yx, old.yx), select(is_finite, v.yy, old.yy)});
   return is_finite;
 }
 

@@ -15,17 +15,16 @@ struct MomentsPhases {
   struct Map {};
 
   const MomentsJob& job;
-  Passes<Real> passes;
+  Kernels<Real> kernels;
 
   bool reduces() const { return true; }
   bool applies() const { return false; }
-  Map prepare(int64_t) const { return {}; }
+  void prepare(ChannelRange, Map*) const {}
   void reduce(const Block& block, const Map*, Sum* sums) const {
-    passes.moments(block, job.input, sums);
+    kernels.passes.moments(block, job.input, sums);
   }
-  Map finish(int64_t channel, const Sum& sum) const {
-    job.moments[channel] = sum;
-    return {};
+  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map*) const {
+    kernels.finish.moments(job, range, sums);
   }
   void apply(const Block&, const Map*) const {}
 };
@@ -36,19 +35,19 @@ struct ForwardPhases {
   using Map = ForwardMap<Real>;
 
   const ForwardJob& job;
-  Passes<Real> passes;
+  Kernels<Real> kernels;
 
   bool reduces() const { return job.reduces(); }
   bool applies() const { return true; }
-  Map prepare(int64_t) const { return {}; }
+  void prepare(ChannelRange, Map*) const {}
   void reduce(const Block& block, const Map*, Sum* sums) const {
-    passes.moments(block, job.input, sums);
+    kernels.passes.moments(block, job.input, sums);
   }
-  Map finish(int64_t channel, const Sum& sum) const {
-    return finish_forward<Real>(job, channel, sum);
+  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map* maps) const {
+    kernels.finish.forward(job, range, sums, maps);
   }
   void apply(const Block& block, const Map* maps) const {
-    passes.forward(block, maps, job.parameters.activated, job.input, job.output);
+    kernels.passes.forward(block, maps, job.parameters.activated, job.input, job.output);
   }
 };
 
@@ -58,33 +57,48 @@ struct BackwardPhases {
   using Map = BackwardMap<Real>;
 
   const BackwardJob& job;
-  Passes<Real> passes;
+  Kernels<Real> kernels;
 
   bool reduces() const { return job.reduces(); }
   bool applies() const { return bool(job.grad_input); }
-  Map prepare(int64_t channel) const { return {recovery<Real>(job, channel), {}, {}}; }
-  void reduce(const Block& block, const Map* maps, Sum* sums) const {
-    passes.gradient_sums(block, maps, job.read_by_reduce(), job.grad_output, job.saved, sums);
+  void prepare(ChannelRange range, Map* maps) const {
+    kernels.finish.prepare_backward(job, range, maps);
   }
-  Map finish(int64_t channel, const Sum& sum) const {
-    return finish_backward<Real>(job, channel, sum);
+  void reduce(const Block& block, const Map* maps, Sum* sums) const {
+    kernels.passes.gradient_sums(block, maps, job.read_by_reduce(), job.grad_output, job.saved,
+                                 sums);
+  }
+  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map* maps) const {
+    kernels.finish.backward(job, range, sums, maps);
   }
   void apply(const Block& block, const Map* maps) const {
-    passes.backward(block, maps, job.read_by_apply(), job.grad_output, job.saved, job.grad_input);
+    kernels.passes.backward(block, maps, job.read_by_apply(), job.grad_output, job.saved,
+                            job.grad_input);
   }
 };
 
+// An output that is too large to stay in cache is not worth reading in before it is overwritten.
+// With an elementwise layer before and after ours, two threads gained from 12 MiB on.
+constexpr int64_t kLeastStreamedBytesPerThread = 6 << 20;
+
+MemoryHints memory_hints(const Geometry& geometry, bool has_fresh_output, int64_t threads) {
+  const int64_t bytes =
+      2 * size_of(geometry.dtype) * geometry.channels * geometry.samples_per_channel();
+  return {false, has_fresh_output && bytes >= kLeastStreamedBytesPerThread * threads};
+}
+
 template <template <class> class Phases, class Job>
-void run_phases(const Job& job, const ThreadPool& pool, ScratchGuard& scratch) {
+void run_phases(const Job& job, bool has_fresh_output, const ThreadPool& pool,
+                ScratchGuard& scratch) {
   const Geometry& geometry = job.geometry;
   if (geometry.channels == 0) return;
-  const Tiling tiling(geometry);
+  const Tiling tiling(geometry, memory_hints(geometry, has_fresh_output, pool.threads));
   const InstructionSet& isa = current_isa();
   if (geometry.dtype == DType::kFloat64) {
-    const Phases<double> phases{job, isa.double_passes(geometry, tiling.order())};
+    const Phases<double> phases{job, isa.double_kernels(geometry, tiling.order())};
     Schedule(phases, tiling, pool).run(scratch);
   } else {
-    const Phases<float> phases{job, isa.float_passes(geometry, tiling.order())};
+    const Phases<float> phases{job, isa.float_kernels(geometry, tiling.order())};
     Schedule(phases, tiling, pool).run(scratch);
   }
 }
@@ -92,24 +106,25 @@ void run_phases(const Job& job, const ThreadPool& pool, ScratchGuard& scratch) {
 }  // namespace
 
 void run(const MomentsJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
-  run_phases<MomentsPhases>(job, pool, scratch);
+  run_phases<MomentsPhases>(job, /*has_fresh_output=*/false, pool, scratch);
 }
 
 void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
-  if (job.output.re != job.input.re) request_huge_pages(job.geometry, job.output);
-  run_phases<ForwardPhases>(job, pool, scratch);
+  const bool has_fresh_output = job.output.re != job.input.re;
+  if (has_fresh_output) request_huge_pages(job.geometry, job.output);
+  run_phases<ForwardPhases>(job, has_fresh_output, pool, scratch);
 }
 
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
-  run_phases<BackwardPhases>(job, pool, scratch);
+  run_phases<BackwardPhases>(job, bool(job.grad_input), pool, scratch);
 }
 
 void run(const UpdateJob& job) {
   if (job.channels == 0 || !can_update(job.statistics[0])) return;
   bool all_stored = true;
   for (int64_t c = 0; c < job.channels; ++c) {
-    all_stored &= update(job.running, job.rule, c, job.statistics[c]);
+    all_stored &= update(job.running, job.rule, OneChannel{c}, job.statistics[c]);
   }
   job.rule.count_batch(all_stored);
 }
@@ -117,7 +132,7 @@ void run(const UpdateJob& job) {
 void run(const InvertibilityJob& job) {
   bool all = true;
   for (int64_t c = 0; all && c < job.channels; ++c)
-    all = is_invertible(job.parameters, c, job.dtype);
+    all = is_invertible(job.parameters, OneChannel{c}, job.dtype);
   *job.all_invertible = all;
 }
 

@@ -25,6 +25,20 @@ struct Avx2 : Portable<32> {
     return _mm256_cvtps_pd(kHalf ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
   }
 
+  static CN_INLINE Doubles widen_half(HalfFloats v) { return _mm256_cvtps_pd(v); }
+  static CN_INLINE Doubles square_root(Doubles v) { return _mm256_sqrt_pd(v); }
+
+  template <class V>
+  static CN_INLINE void stream(void* to, V v) {
+    if constexpr (sizeof v == 16) {
+      _mm_stream_si128(static_cast<__m128i*>(to), __m128i(v));
+    } else {
+      _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(v));
+    }
+  }
+
+  static CN_INLINE void end_streaming() { _mm_sfence(); }
+
   static CN_INLINE Words to_words(Shorts v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
 
   static CN_INLINE Shorts to_shorts(Words v) {

@@ -29,6 +29,20 @@ struct Avx512 : Portable<64> {
     return _mm512_maskz_cvtps_pd(kAll8, _mm512_extractf32x8_ps(v, kHalf));
   }
 
+  static CN_INLINE Doubles widen_half(HalfFloats v) { return _mm512_maskz_cvtps_pd(kAll8, v); }
+  static CN_INLINE Doubles square_root(Doubles v) { return _mm512_maskz_sqrt_pd(kAll8, v); }
+
+  template <class V>
+  static CN_INLINE void stream(void* to, V v) {
+    if constexpr (sizeof v == 32) {
+      _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(v));
+    } else {
+      _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(v));
+    }
+  }
+
+  static CN_INLINE void end_streaming() { _mm_sfence(); }
+
   static CN_INLINE Words to_words(Shorts v) {
     return Words(_mm512_maskz_cvtepu16_epi32(kAll16, __m256i(v)));
   }

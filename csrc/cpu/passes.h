@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/jobs.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
 #include "core/view.h"
@@ -14,17 +15,27 @@ enum class Order {
   kColumns,  // the lanes of a vector run across channels
 };
 
-// The widest block in columns order. It bounds the per-lane tables, which should stay in L1, and
-// makes a row of complex64 a whole page.
-constexpr int64_t kMaxColumns = 512;
+constexpr int64_t kWidestVector = 16;  // in samples
 
-// What one call of a pass covers: `rows` runs of `width` adjacent samples.
+// The widest block in columns order. It bounds the tables that hold something for each lane, which
+// lie on the stack and should stay in L1: the largest has 22 KiB.
+constexpr int64_t kMaxColumns = 128;
+
+// How a pass should treat the memory system. No result depends on it.
+struct MemoryHints {
+  bool prefetch_contiguous = true;  // a jump to another row is always prefetched
+  bool stream_output = false;       // write it past the caches
+};
+
+// What one call of a pass covers. In planes order, that is `rows` runs of `width` adjacent samples
+// in each of `channels`. In columns order it is `rows` runs in all, and column j of a run belongs
+// to the block's channel j / inner % channels.
 struct Block {
   int64_t first_row, first_channel, first_inner;
   int64_t rows, row_step;  // in units of the outer index
   int64_t width;
-  // In columns order, column j belongs to the block's channel j / inner % channels.
-  int64_t inner = 1, channels = 1;
+  int64_t inner, channels;
+  MemoryHints hints;
 };
 
 // Arrays hold one entry per channel of the block. Reductions merge into theirs.
@@ -39,10 +50,37 @@ struct Passes {
                    const View& dx);
 };
 
+struct ChannelRange {
+  int64_t first, count;
+};
+
+// The sum of a range's channel j in some tile is sums[tile * tile_stride + j].
+template <class Sum>
+struct PartialSums {
+  const Sum* sums;
+  int64_t tiles, tile_stride;
+};
+
+// The finish phase, for a range of channels.
+template <class Real>
+struct Finishers {
+  void (*moments)(const MomentsJob&, ChannelRange, const PartialSums<Moments>&);
+  void (*forward)(const ForwardJob&, ChannelRange, const PartialSums<Moments>&, ForwardMap<Real>*);
+  void (*prepare_backward)(const BackwardJob&, ChannelRange, BackwardMap<Real>*);
+  void (*backward)(const BackwardJob&, ChannelRange, const PartialSums<GradientSums<double>>&,
+                   BackwardMap<Real>*);
+};
+
+template <class Real>
+struct Kernels {
+  Passes<Real> passes;
+  Finishers<Real> finish;
+};
+
 struct InstructionSet {
   const char* name;
-  Passes<float> (*float_passes)(const Geometry&, Order);
-  Passes<double> (*double_passes)(const Geometry&, Order);
+  Kernels<float> (*float_kernels)(const Geometry&, Order);
+  Kernels<double> (*double_kernels)(const Geometry&, Order);
 };
 
 }  // namespace complexnorm::cpu

@@ -13,9 +13,9 @@ namespace complexnorm::cpu {
 // `Phases` describes one direction of the layer:
 //   Sum, Map                         a channel's partial sum, and its coefficients
 //   reduces(), applies()             whether each pass over memory is needed
-//   prepare(channel) -> Map          what reduce needs to know
+//   prepare(channels, maps)          writes what reduce needs to know
 //   reduce(block, maps, sums)
-//   finish(channel, sum) -> Map
+//   finish(channels, sums, maps)
 //   apply(block, maps)
 template <class Phases>
 class Schedule {
@@ -44,13 +44,21 @@ class Schedule {
   // Below this many samples, waking other threads costs more than it saves.
   static constexpr int64_t kLeastParallelSamples = 1 << 14;
 
-  void run_wave() const {
-    const int64_t ranges = ceil_div(wave_.count, tiling_.block_channels());
+  void run_wave() {
     const bool is_small =
         wave_.count * tiling_.geometry().samples_per_channel() < kLeastParallelSamples;
-    const int64_t longest_share = ceil_div(ranges, pool_.threads) * tiling_.block_channels();
-    const bool is_balanced = 7 * longest_share * pool_.threads <= 8 * wave_.count;
-    if (is_small || pool_.threads == 1) {
+    const int64_t threads = is_small ? 1 : pool_.threads;
+    range_size_ = tiling_.block_channels();
+    int64_t ranges = ceil_div(wave_.count, range_size_);
+    if (threads > 1 && tiling_.can_narrow()) {  // to a number of ranges that the threads divide
+      const int64_t even_share = ceil_div(wave_.count, ceil_div(ranges, threads) * threads);
+      const int64_t granule = tiling_.order() == Order::kColumns ? kWidestVector : 1;
+      range_size_ = std::min(range_size_, ceil_div(even_share, granule) * granule);
+      ranges = ceil_div(wave_.count, range_size_);
+    }
+    const int64_t longest_share = ceil_div(ranges, threads) * range_size_;
+    const bool is_balanced = 7 * longest_share * threads <= 8 * wave_.count;
+    if (threads == 1) {
       for (int64_t i = 0; i < ranges; ++i) run_range(range(i));
     } else if (is_balanced || tiling_.tiles() == 1) {
       parallel_for(ranges, [&](int64_t i) { run_range(range(i)); });
@@ -85,10 +93,7 @@ class Schedule {
   }
 
   void prepare(ChannelRange channels) const {
-    if (!phases_.reduces()) return;
-    for (int64_t c = channels.first; c < channels.first + channels.count; ++c) {
-      *maps(c) = phases_.prepare(c);
-    }
+    if (phases_.reduces()) phases_.prepare(channels, maps(channels.first));
   }
 
   void reduce(ChannelRange channels, int64_t tile) const {
@@ -102,11 +107,8 @@ class Schedule {
 
   void finish(ChannelRange channels) const {
     const int64_t tiles = phases_.reduces() ? tiling_.tiles() : 0;
-    for (int64_t c = channels.first; c < channels.first + channels.count; ++c) {
-      Sum total{};
-      for (int64_t tile = 0; tile < tiles; ++tile) total = merge(total, *sums(c, tile));
-      *maps(c) = phases_.finish(c, total);
-    }
+    const Sum* first = tiles ? sums(channels.first, 0) : nullptr;
+    phases_.finish(channels, {first, tiles, wave_.count}, maps(channels.first));
   }
 
   void apply(ChannelRange channels, int64_t tile) const {
@@ -120,8 +122,8 @@ class Schedule {
   }
 
   ChannelRange range(int64_t index) const {
-    const int64_t skipped = index * tiling_.block_channels();
-    return {wave_.first + skipped, std::min(tiling_.block_channels(), wave_.count - skipped)};
+    const int64_t skipped = index * range_size_;
+    return {wave_.first + skipped, std::min(range_size_, wave_.count - skipped)};
   }
 
   Sum* sums(int64_t c, int64_t tile) const { return sums_ + tile * wave_.count + c - wave_.first; }
@@ -145,7 +147,8 @@ class Schedule {
   const Tiling& tiling_;
   const ThreadPool& pool_;
   ChannelRange wave_{};
-  Sum* sums_ = nullptr;  // [tile][channel of the wave]
+  int64_t range_size_ = 1;  // the channels that one task takes
+  Sum* sums_ = nullptr;     // [tile][channel of the wave]
   Map* maps_ = nullptr;
 };
 

@@ -5,8 +5,6 @@
 namespace complexnorm::cpu {
 namespace {
 
-constexpr int64_t kWidestVector = 16;  // in samples
-
 // A block shares one pivot, so its length bounds the rounding error of the moments.
 constexpr int64_t kPlaneBlockSamples = 8192;
 constexpr int64_t kColumnBlockRows = 512;
@@ -16,11 +14,17 @@ constexpr int64_t kTasksWanted = 64;
 
 static_assert(kWidestVector <= kShortPlane, "columns order needs adjacent planes");
 
+// Short planes leave lanes idle in planes order. Columns order fills them, but does some scalar
+// work for each column, which only many rows repay.
+Order order_for(const Geometry& geometry) {
+  const int64_t shortest_plane = geometry.outer <= 32 ? kWidestVector / 2 : kWidestVector;
+  return geometry.inner < shortest_plane ? Order::kColumns : Order::kPlanes;
+}
+
 }  // namespace
 
-Tiling::Tiling(const Geometry& geometry)
-    : geometry_(geometry),
-      order_(geometry.inner < kWidestVector ? Order::kColumns : Order::kPlanes) {
+Tiling::Tiling(const Geometry& geometry, MemoryHints hints)
+    : geometry_(geometry), hints_(hints), order_(order_for(geometry)) {
   order_ == Order::kPlanes ? cut_planes() : cut_columns();
   blocks_ = ceil_div(geometry.outer, block_rows_) * pieces_;
   const int64_t ranges = ceil_div(geometry.channels, block_channels_);
@@ -33,6 +37,9 @@ void Tiling::cut_planes() {
   piece_ = ceil_div(even_share, kWidestVector) * kWidestVector;
   pieces_ = ceil_div(inner, piece_);
   block_rows_ = std::max<int64_t>(1, kPlaneBlockSamples / inner);
+  // Small channels share a block, so that they can share the lanes of the finish phase.
+  const int64_t samples = std::max<int64_t>(1, geometry_.samples_per_channel());
+  block_channels_ = std::clamp<int64_t>(kPlaneBlockSamples / samples, 1, 64);
 }
 
 void Tiling::cut_columns() {

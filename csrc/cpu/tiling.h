@@ -10,20 +10,18 @@
 
 namespace complexnorm::cpu {
 
-struct ChannelRange {
-  int64_t first, count;
-};
-
 enum class Direction { kAscending, kDescending };
 
 class Tiling {
  public:
-  explicit Tiling(const Geometry& geometry);
+  Tiling(const Geometry& geometry, MemoryHints hints);
 
   const Geometry& geometry() const { return geometry_; }
   Order order() const { return order_; }
   // The most channels that one block may span.
   int64_t block_channels() const { return block_channels_; }
+  // Whether a block that spans fewer is just as fast for each.
+  bool can_narrow() const { return fold_ == 1 && geometry_.outer <= block_rows_; }
   // A channel's blocks form this many tiles. Each tile has a partial sum, and may have a thread.
   int64_t tiles() const { return tiles_; }
 
@@ -32,12 +30,12 @@ class Tiling {
     const int64_t begin = blocks_ * tile / tiles_, end = blocks_ * (tile + 1) / tiles_;
     for (int64_t i = begin; i < end; ++i) {
       const int64_t index = direction == Direction::kAscending ? i : begin + end - 1 - i;
-      const int64_t row = index / pieces_ * block_rows_;
+      const int64_t row = (pieces_ == 1 ? index : index / pieces_) * block_rows_;
       const int64_t rows = std::min(block_rows_, geometry_.outer - row);
       if (order_ == Order::kPlanes) {
-        const int64_t start = index % pieces_ * piece_;
-        visit(
-            Block{row, channels.first, start, rows, 1, std::min(piece_, geometry_.inner - start)});
+        const int64_t start = pieces_ == 1 ? 0 : index % pieces_ * piece_;
+        const int64_t width = std::min(piece_, geometry_.inner - start);
+        visit(Block{row, channels.first, start, rows, 1, width, 1, channels.count, hints_});
       } else {
         visit_columns(channels, row, rows, visit);
       }
@@ -48,13 +46,19 @@ class Tiling {
   void cut_planes();
   void cut_columns();
 
+  // Rows that are narrower than a block are folded: `fold_` of them lie side by side. With 3
+  // channels a, b, c and a fold of 2, rows 0 to 5 are summed in six columns:
+  //
+  //   a0 b0 c0 a1 b1 c1
+  //   a2 b2 c2 a3 b3 c3
+  //   a4 b4 c4 a5 b5 c5
   template <class Visit>
   void visit_columns(ChannelRange channels, int64_t row, int64_t rows, Visit& visit) const {
     const auto visit_rows = [&](int64_t first, int64_t count, int64_t step, int64_t side_by_side) {
       if (count == 0) return;
       visit(Block{first, channels.first, 0, count, step,
-                  side_by_side * channels.count * geometry_.inner, geometry_.inner,
-                  channels.count});
+                  side_by_side * channels.count * geometry_.inner, geometry_.inner, channels.count,
+                  hints_});
     };
     const int64_t folded = rows / fold_;
     if (channels.count == geometry_.channels) {
@@ -66,6 +70,7 @@ class Tiling {
   }
 
   Geometry geometry_;
+  MemoryHints hints_;
   Order order_;
   int64_t block_channels_ = 1;
   int64_t block_rows_ = 1;

@@ -23,15 +23,17 @@ CN_DEVICE bool holds_for_all(int64_t channels, Test test) {
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) update_kernel(const UpdateJob job) {
   if (!can_update(job.statistics[0])) return;
-  const bool all_stored = holds_for_all(
-      job.channels, [&](int64_t c) { return update(job.running, job.rule, c, job.statistics[c]); });
+  const bool all_stored = holds_for_all(job.channels, [&](int64_t c) {
+    return update(job.running, job.rule, OneChannel{c}, job.statistics[c]);
+  });
   if (threadIdx.x == 0) job.rule.count_batch(all_stored);
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     invertibility_kernel(const InvertibilityJob job) {
-  const bool all_invertible = holds_for_all(
-      job.channels, [&](int64_t c) { return is_invertible(job.parameters, c, job.dtype); });
+  const bool all_invertible = holds_for_all(job.channels, [&](int64_t c) {
+    return is_invertible(job.parameters, OneChannel{c}, job.dtype);
+  });
   if (threadIdx.x == 0) *job.all_invertible = all_invertible;
 }
 

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     finish_forward_kernel(const PartialSums<Moments> partial, const ForwardJob job,
                           ForwardMap<Real>* maps) {
   partial.for_each_total([&](int64_t c, const Moments& total) {
-    maps[c - partial.wave.first] = finish_forward<Real>(job, c, total);
+    maps[c - partial.wave.first] = cast<Real>(finish_forward<Real>(job, OneChannel{c}, total));
   });
 }
 
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
     finish_backward_kernel(const PartialSums<GradientSums<double>> partial, const BackwardJob job,
                            BackwardMap<Real>* maps) {
   partial.for_each_total([&](int64_t c, const GradientSums<double>& total) {
-    maps[c - partial.wave.first] = finish_backward<Real>(job, c, total);
+    maps[c - partial.wave.first] = cast<Real>(finish_backward<Real>(job, OneChannel{c}, total));
   });
 }
 

@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   static_assert(kTermsPerFlush % F::kPack == 0);
   Order order(wave, blockIdx.x);
   // Every block derives this for itself, which saves a launch.
-  const Recovery<Real>& to_forward =
-      share_per_channel(order, [&](int64_t c) { return recovery<Real>(job, c); });
+  const Recovery<Real>& to_forward = share_per_channel(
+      order, [&](int64_t c) { return cast<Real>(recovery<Real>(job, OneChannel{c})); });
 
   __shared__ GradientSums<double> cells[kThreads];
   GradientSums<double>& flushed = cells[threadIdx.x] = {};

@@ -74,6 +74,19 @@ def hard_cases(big=True):
         yield case(tag + "_ordinary", ordinary(tag), dtype)
         yield case(tag + "_std30", 30 * ordinary(tag), dtype)
         yield case(tag + "_rank1", line(tag, 1, 0), dtype)
+    # The kernels sum 16-bit data in float32, which cannot serve these.
+    for s in ("1e20", "1e30"):
+        yield case("bf16_scale_" + s, ordinary("bf16" + s) * float(s), torch.bfloat16)
+    z = normal("bf16_max")
+    near_max = 3e38 * (np.tanh(z.real + 1) + 1j * np.tanh(z.imag - 1))
+    yield case("bf16_near_max", near_max, torch.bfloat16)
+    phases = np.exp(1j * np.array([0.3, 0.8, 2.0, -1.0]))[None, :, None]
+    yield case("fp16_constant_phase_std100", 100 * normal("phase").real * phases, torch.float16)
+    yield case("fp16_first_outlier", with_value("f16o", (0, slice(None), 0), 3e4), torch.float16)
+    # One hard channel among ordinary ones, and correlations on either side of the kernels' limit.
+    z = normal("mixed")
+    noise = np.array([1.0, 0.3, 0.1, 0.0])[None, :, None]
+    yield case("fp16_mixed", z.real + 1j * (z.real + noise * z.imag), torch.float16)
     # Beyond float32's range for squares, and for x - mean.
     yield case("scale_1e30", ordinary("1e30") * 1e30)
     z = normal("max")

@@ -27,7 +27,9 @@ struct Columns {
   static_assert(kReduceRows <= kTermsPerFlush);
 
   static CN_INLINE Operand operand(const View& view, const Block& block, int64_t height) {
-    return {view, block, {std::max(height, ceil_div(Operand::kSamplesAhead, block.width)), 0}};
+    const bool is_contiguous = view.outer_stride * block.row_step == block.width * Operand::kStep;
+    const int64_t rows = std::max(height, ceil_div(Operand::kSamplesAhead, block.width));
+    return {view, block, 0, {is_contiguous && !block.hints.prefetch_contiguous ? 0 : rows, 0}};
   }
 
   struct Strip {
@@ -35,14 +37,21 @@ struct Columns {
     int64_t column, first_row, end_row;
   };
 
+  // Calls visit(pack, count) from left to right.
+  template <class Visit>
+  static CN_INLINE void for_each_pack(const Block& block, Visit visit) {
+    const int whole = block.width / kPack, rest = block.width % kPack;
+    for (int pack = 0; pack < whole; ++pack) visit(pack, Whole{});
+    if (rest) visit(whole, rest);
+  }
+
   template <class Visit>
   static CN_INLINE void for_each_strip(const Block& block, int64_t height, Visit visit) {
     const int64_t rows = block.rows;
-    const int whole = block.width / kPack, rest = block.width % kPack;
     for (int64_t row = 0; row < rows; row += height) {
       const int64_t end = std::min(row + height, rows);
-      for (int pack = 0; pack < whole; ++pack) visit(Strip{pack, pack * kPack, row, end}, Whole{});
-      if (rest) visit(Strip{whole, whole * kPack, row, end}, rest);
+      for_each_pack(
+          block, [&](int pack, auto count) { visit(Strip{pack, pack * kPack, row, end}, count); });
     }
   }
 
@@ -58,35 +67,71 @@ struct Columns {
     }
   }
 
-  template <template <class> class Map>
-  static void spread(const Block& block, const Map<Real>* channels, Map<V>* table) {
+  // Gives each lane of `table` the value of_channel(c) of its channel.
+  template <template <class> class Map, class OfChannel>
+  static CN_INLINE void spread(const Block& block, Map<V>* table, OfChannel of_channel) {
     table[(block.width - 1) / kPack] = Map<V>{};  // idle lanes should compute on plain zeros
     for_each_column(block, [&](int pack, int lane, int64_t channel) {
-      set_lane(table[pack], lane, channels[channel]);
+      set_lane(table[pack], lane, of_channel(channel));
     });
   }
 
-  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* totals) {
-    const Operand x = operand(input, block, kReduceRows);
-    Vec2<Wide> pivots[kMaxPacks];
-    OffsetSums<Wide> table[kMaxPacks];
+  static CN_INLINE void sum_in_float64(const Block& block, const Operand& x, const Vec2<V>* pivots,
+                                       OffsetSums<Wide>* table, const bool* wanted) {
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
-      if (strip.first_row == 0) {
-        pivots[strip.pack] = widen(x.load(0, strip.column, count));
-        table[strip.pack] = OffsetSums<Wide>{};
-      }
-      Vec2<Wide> pivot = pivots[strip.pack];
+      if (!wanted[strip.pack]) return;
+      Vec2<Wide> pivot = widen(pivots[strip.pack]);
       OffsetSums<Wide> sums = table[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         accumulate(sums, widen(x.load(row, strip.column, count)) - pivot);
       }
       table[strip.pack] = sums;
     });
-    const double count = block.rows;
+  }
+
+  static CN_INLINE void sum_in_float32(const Block& block, const Operand& x, const Vec2<V>* pivots,
+                                       OffsetSums<Wide>* table) {
+    for_each_strip(block, kTermsPerFlush, [&](Strip strip, auto count) {
+      Vec2<V> pivot = pivots[strip.pack];
+      OffsetSums<V> recent{};
+      for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
+        accumulate(recent, x.load(row, strip.column, count) - pivot);
+      }
+      table[strip.pack] = merge(table[strip.pack], widen(recent));
+    });
+  }
+
+  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* totals) {
+    const Operand x = operand(input, block, kReduceRows);
+    const int64_t packs = ceil_div(block.width, kPack);
+    Vec2<V> pivots[kMaxPacks];
+    for_each_pack(block,
+                  [&](int pack, auto count) { pivots[pack] = x.load(0, pack * kPack, count); });
+    const auto moments_in = [&](const OffsetSums<double>& sums, int pack, int lane) {
+      return to_moments(sums, cast<double>(get_lane<Real>(pivots[pack], lane)), block.rows);
+    };
+
+    // Each column's choice of precision is its own, so that it does not depend on its neighbours.
+    OffsetSums<Wide> quick[Operand::kIs16Bit ? kMaxPacks : 1], exact[kMaxPacks];
+    bool keeps_quick[kMaxPacks][kPack] = {};
+    bool needs_exact[kMaxPacks];
+    std::fill_n(needs_exact, packs, !Operand::kIs16Bit);
+    if constexpr (Operand::kIs16Bit) {
+      std::fill_n(quick, packs, OffsetSums<Wide>{});
+      sum_in_float32(block, x, pivots, quick);
+      for_each_column(block, [&](int pack, int lane, int64_t) {
+        const OffsetSums<double> sums = get_lane<double>(quick[pack], lane);
+        keeps_quick[pack][lane] = is_accurate_in_float32(sums, moments_in(sums, pack, lane));
+        needs_exact[pack] |= !keeps_quick[pack][lane];
+      });
+    }
+    std::fill_n(exact, packs, OffsetSums<Wide>{});
+    sum_in_float64(block, x, pivots, exact, needs_exact);
     for_each_column(block, [&](int pack, int lane, int64_t channel) {
-      const Moments column = to_moments(get_lane<double>(table[pack], lane),
-                                        get_lane<double>(pivots[pack], lane), count);
-      totals[channel] = merge(totals[channel], column);
+      const OffsetSums<Wide>& sums =
+          Operand::kIs16Bit && keeps_quick[pack][lane] ? quick[pack] : exact[pack];
+      totals[channel] =
+          merge(totals[channel], moments_in(get_lane<double>(sums, lane), pack, lane));
     });
   }
 
@@ -95,14 +140,16 @@ struct Columns {
                                        const View& input, const View& output) {
     const Operand x = operand(input, block, kApplyRows), y = operand(output, block, kApplyRows);
     ForwardMap<V> maps[kMaxPacks];
-    spread(block, channels, maps);
+    spread(block, maps, [&](int64_t c) { return channels[c]; });
+    const bool streams = block.hints.stream_output;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       ForwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         y.store(row, strip.column, count,
-                forward_sample<kActivated>(map, x.load(row, strip.column, count)));
+                forward_sample<kActivated>(map, x.load(row, strip.column, count)), streams);
       }
     });
+    if (streams) Operand::end_streaming();
   }
 
   template <Saved kSaved>
@@ -111,12 +158,12 @@ struct Columns {
                                              GradientSums<double>* totals) {
     const Operand g = operand(grad_output, block, kReduceRows);
     const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kReduceRows);
-    BackwardMap<V> maps[kMaxPacks];
-    spread(block, channels, maps);
+    Recovery<V> recoveries[kMaxPacks];
+    spread(block, recoveries, [&](int64_t c) { return channels[c].recovery; });
     GradientSums<Wide> table[kMaxPacks];
     std::fill_n(table, ceil_div(block.width, kPack), GradientSums<Wide>{});
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
-      Recovery<V> recovery = maps[strip.pack].recovery;
+      Recovery<V> recovery = recoveries[strip.pack];
       GradientSums<V> recent{};
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         accumulate<kSaved>(recent, recovery, g.load(row, strip.column, count),
@@ -137,15 +184,18 @@ struct Columns {
     const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kApplyRows);
     const Operand dx = operand(grad_input, block, kApplyRows);
     BackwardMap<V> maps[kMaxPacks];
-    spread(block, channels, maps);
+    spread(block, maps, [&](int64_t c) { return channels[c]; });
+    const bool streams = block.hints.stream_output;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       BackwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
         dx.store(row, strip.column, count,
                  backward_sample<kSaved>(map, g.load(row, strip.column, count),
-                                         s.load(row, strip.column, count)));
+                                         s.load(row, strip.column, count)),
+                 streams);
       }
     });
+    if (streams) Operand::end_streaming();
   }
 };
 

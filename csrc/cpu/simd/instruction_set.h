@@ -4,6 +4,7 @@
 
 #include "cpu/passes.h"
 #include "cpu/simd/columns.h"
+#include "cpu/simd/finish.h"
 #include "cpu/simd/operand.h"
 #include "cpu/simd/planes.h"
 
@@ -38,27 +39,23 @@ auto passes_in(Order order) {
                                  : Variants<Columns<AnyOperand>>::kPasses;
 }
 
-template <class Isa, class Stored>
-auto passes_for(const Geometry& geometry, Order order) {
-  return geometry.interleaved ? passes_in<Operand<Isa, Stored, true>>(order)
-                              : passes_in<Operand<Isa, Stored, false>>(order);
+template <class Isa, class Stored, class Real = typename Codec<Isa, Stored>::Real>
+Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
+  return {geometry.interleaved ? passes_in<Operand<Isa, Stored, true>>(order)
+                               : passes_in<Operand<Isa, Stored, false>>(order),
+          Finish<Isa, Real>::kFinishers};
 }
 
 template <class Isa>
-Passes<float> float_passes(const Geometry& geometry, Order order) {
+Kernels<float> float_kernels(const Geometry& geometry, Order order) {
   switch (geometry.dtype) {
-    case DType::kFloat16: return passes_for<Isa, Float16>(geometry, order);
-    case DType::kBFloat16: return passes_for<Isa, BFloat16>(geometry, order);
-    default: return passes_for<Isa, float>(geometry, order);
+    case DType::kFloat16: return kernels_for<Isa, Float16>(geometry, order);
+    case DType::kBFloat16: return kernels_for<Isa, BFloat16>(geometry, order);
+    default: return kernels_for<Isa, float>(geometry, order);
   }
 }
 
 template <class Isa>
-Passes<double> double_passes(const Geometry& geometry, Order order) {
-  return passes_for<Isa, double>(geometry, order);
-}
-
-template <class Isa>
-constexpr InstructionSet kInstructionSet{Isa::kName, float_passes<Isa>, double_passes<Isa>};
+constexpr InstructionSet kInstructionSet{Isa::kName, float_kernels<Isa>, kernels_for<Isa, double>};
 
 }  // namespace complexnorm::cpu

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/dtype.h"
+#include "core/moments.h"
 #include "core/pointwise.h"
 #include "cpu/simd/portable.h"
 
@@ -16,13 +17,22 @@ template <class Isa, class T>
 struct Lanes {
   using Scalar = T;
   using Native = Vector<T, Isa::kBytes>;
+  using Mask = decltype(Native{} < Native{});
   static constexpr int kCount = Isa::kBytes / sizeof(T);
 
   Native v;
 
-  static CN_INLINE Lanes all(T value) { return {value - Native{}}; }
+  Lanes() = default;
+  CN_INLINE Lanes(Native lanes) : v(lanes) {}
+  CN_INLINE Lanes(T value) : v(value - Native{}) {}
+
   CN_INLINE Lanes operator+(Lanes other) const { return {v + other.v}; }
   CN_INLINE Lanes operator-(Lanes other) const { return {v - other.v}; }
+  CN_INLINE Lanes operator*(Lanes other) const { return {v * other.v}; }
+  CN_INLINE Lanes operator/(Lanes other) const { return {v / other.v}; }
+  CN_INLINE Lanes operator-() const { return {-v}; }
+  CN_INLINE Mask operator<(Lanes other) const { return v < other.v; }
+  CN_INLINE Mask operator<=(Lanes other) const { return v <= other.v; }
 
   // Pairwise, which keeps the chain of dependent additions short.
   CN_INLINE T sum() const { return sum_halves<Isa::kBytes>(v); }
@@ -53,6 +63,49 @@ CN_INLINE Lanes<Isa, T> if_positive(Lanes<Isa, T> test, Lanes<Isa, T> a, Lanes<I
 template <class Isa, class T>
 CN_INLINE Lanes<Isa, T> masking_product(Lanes<Isa, T> a, Lanes<Isa, T> factor) {
   return {factor.v != 0 ? a.v * factor.v : decltype(a.v){}};
+}
+
+// The primitives of core/number.h.
+
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> select(typename Lanes<Isa, T>::Mask condition, Lanes<Isa, T> a,
+                               Lanes<Isa, T> b) {
+  return {condition ? a.v : b.v};
+}
+
+template <class Isa>
+CN_INLINE Lanes<Isa, double> square_root(Lanes<Isa, double> x) {
+  return {Isa::square_root(x.v)};
+}
+
+template <class Isa>
+CN_INLINE Lanes<Isa, double> keep_bits(Lanes<Isa, double> x, int64_t bits) {
+  using Lanes = Lanes<Isa, double>;
+  return {typename Lanes::Native(typename Lanes::Mask(x.v) & bits)};
+}
+
+template <class Isa>
+CN_INLINE Lanes<Isa, double> magnitude(Lanes<Isa, double> x) {
+  return keep_bits(x, 0x7fffffffffffffff);
+}
+
+template <class Isa>
+CN_INLINE Lanes<Isa, double> power_of_two_below(Lanes<Isa, double> x) {
+  return keep_bits(x, 0x7ff0000000000000);
+}
+
+template <class Real, class Isa>
+CN_INLINE Lanes<Isa, double> rounded_to(Lanes<Isa, double> x) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return x;
+  } else {
+    return {Isa::widen_half(__builtin_convertvector(x.v, typename Isa::HalfFloats))};
+  }
+}
+
+template <class Isa>
+CN_INLINE double common_value(Lanes<Isa, double> x) {
+  return x.v[0];
 }
 
 // As many float64 lanes as a vector has float32 lanes.
@@ -89,6 +142,13 @@ CN_INLINE auto widen(const Vec2<V>& v) {
 }
 
 template <class V>
+CN_INLINE auto widen(const OffsetSums<V>& sums) {
+  const Sym2<V>& s = sums.second;
+  return OffsetSums<decltype(widen(s.xx))>{widen(sums.first),
+                                           {widen(s.xx), widen(s.xy), widen(s.yy)}};
+}
+
+template <class V>
 CN_INLINE auto widen(const GradientSums<V>& sums) {
   const Mat2<V>& p = sums.product;
   return GradientSums<decltype(widen(sums.slope))>{
@@ -117,7 +177,7 @@ CN_INLINE auto map_fields(const Struct<T>& in, F f) {
 
 template <class V, template <class> class Struct>
 CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
-  return map_fields(in, [](typename V::Scalar field) { return V::all(field); });
+  return map_fields(in, [](typename V::Scalar field) { return V(field); });
 }
 
 template <template <class> class Struct, class V>
@@ -129,6 +189,7 @@ template <class T, template <class> class Struct, class V>
 CN_INLINE Struct<T> get_lane(const Struct<V>& in, int lane) {
   Fields<Struct, T> fields;
   const char* bytes = reinterpret_cast<const char*>(&in) + lane * sizeof(T);
+#pragma GCC unroll 32
   for (size_t i = 0; i < fields.size(); ++i) memcpy(&fields[i], bytes + i * sizeof(V), sizeof(T));
   return bit_cast<Struct<T>>(fields);
 }
@@ -137,6 +198,7 @@ template <class T, template <class> class Struct, class V>
 CN_INLINE void set_lane(Struct<V>& out, int lane, const Struct<T>& in) {
   const auto fields = bit_cast<Fields<Struct, T>>(in);
   char* bytes = reinterpret_cast<char*>(&out) + lane * sizeof(T);
+#pragma GCC unroll 32
   for (size_t i = 0; i < fields.size(); ++i) memcpy(bytes + i * sizeof(V), &fields[i], sizeof(T));
 }
 

@@ -25,6 +25,7 @@ struct Codec {
   using Real = std::conditional_t<kIsShort, float, Stored>;
   using V = Lanes<Isa, Real>;
   using Raw = std::conditional_t<kIsShort, typename Isa::Shorts, typename V::Native>;
+  static constexpr size_t kBytes = sizeof(Raw);
 
   static CN_INLINE V load(const Stored* from, Whole) {
     Raw raw;
@@ -36,12 +37,13 @@ struct Codec {
     return decode(Isa::template load_first<Raw>(from, count));
   }
 
-  static CN_INLINE void store(Stored* to, V x, Whole) {
+  static CN_INLINE void store(Stored* to, V x, Whole, bool streams) {
     const Raw raw = encode(x);
+    if (streams && reinterpret_cast<uintptr_t>(to) % kBytes == 0) return Isa::stream(to, raw);
     memcpy(to, &raw, sizeof raw);
   }
 
-  static CN_INLINE void store(Stored* to, V x, int count) {
+  static CN_INLINE void store(Stored* to, V x, int count, bool) {
     Isa::store_first(to, encode(x), count);
   }
 
@@ -135,18 +137,30 @@ class Operand {
   using V = typename Scalars::V;
   using Wide = decltype(widen(V{}));
   static constexpr int kPack = V::kCount;
+  static constexpr int kStep = kInterleaved ? 2 : 1;  // scalars from one sample to the next
+  static constexpr bool kIs16Bit = Scalars::kIsShort;
 
   // The hardware's prefetchers stop at every page and row. Asking 2 KiB ahead saves a fifth of the
   // time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
   static constexpr int64_t kSamplesAhead = 2048 / sizeof(Stored) / (kInterleaved ? 2 : 1);
 
-  CN_INLINE Operand(const View& view, const Block& block, Lookahead ahead)
+  // For the block's channel `channel`. Without a lookahead there is no prefetching.
+  CN_INLINE Operand(const View& view, const Block& block, int64_t channel, Lookahead ahead)
       : stride_(view.outer_stride * block.row_step),
         bytes_ahead_((ahead.rows * stride_ + ahead.columns * kStep) * sizeof(Stored)) {
     const int64_t origin = block.first_row * view.outer_stride +
-                           block.first_channel * view.channel_stride + block.first_inner * kStep;
+                           (block.first_channel + channel) * view.channel_stride +
+                           block.first_inner * kStep;
     re_ = static_cast<Stored*>(view.re) + origin;
     im_ = static_cast<Stored*>(view.im) + origin;
+  }
+
+  static CN_INLINE void end_streaming() { Isa::end_streaming(); }
+
+  // How many samples of the row lie before its first vector boundary.
+  CN_INLINE int samples_before_boundary(int64_t row) const {
+    return -reinterpret_cast<uintptr_t>(re_ + row * stride_) % Scalars::kBytes /
+           (kStep * sizeof(Stored));
   }
 
   static CN_INLINE constexpr int lane_of(int sample) {
@@ -172,33 +186,35 @@ class Operand {
 
   CN_INLINE Vec2<V> load_padded(int64_t row, int64_t column, int count,
                                 const Vec2<V>& padding) const {
-    V present = V::all(count) - sample_indices(std::make_integer_sequence<int, kPack>{});
+    V present = V(Real(count)) - sample_indices(std::make_integer_sequence<int, kPack>{});
     Vec2<V> x = load(row, column, count);
     return {if_positive(present, x.re, padding.re), if_positive(present, x.im, padding.im)};
   }
 
   // The block's first sample.
-  CN_INLINE Vec2<Real> front() const { return get_lane<Real>(load(0, 0, 1), 0); }
+  CN_INLINE Vec2<Real> front() const { return {Real(to_double(*re_)), Real(to_double(*im_))}; }
 
   template <class Count>
-  CN_INLINE void store(int64_t row, int64_t column, Count count, const Vec2<V>& x) const {
+  CN_INLINE void store(int64_t row, int64_t column, Count count, const Vec2<V>& x,
+                       bool streams) const {
     const int64_t at = row * stride_ + column * kStep;
-    prefetch(at);
+    if (!streams) prefetch(at);
     if constexpr (kInterleaved) {
-      Scalars::store(re_ + at, Pairs<V>::template interleave<0>(x), in_first(count));
-      Scalars::store(re_ + at + kPack, Pairs<V>::template interleave<1>(x), in_second(count));
+      Scalars::store(re_ + at, Pairs<V>::template interleave<0>(x), in_first(count), streams);
+      Scalars::store(re_ + at + kPack, Pairs<V>::template interleave<1>(x), in_second(count),
+                     streams);
     } else {
-      Scalars::store(re_ + at, x.re, count);
-      Scalars::store(im_ + at, x.im, count);
+      Scalars::store(re_ + at, x.re, count, streams);
+      Scalars::store(im_ + at, x.im, count, streams);
     }
   }
 
  private:
-  static constexpr int kStep = kInterleaved ? 2 : 1;
   static constexpr int kCacheLine = 64;
 
   // In integers, since the address may lie past the tensor. A prefetch cannot fault.
   CN_INLINE void prefetch(int64_t at) const {
+    if (bytes_ahead_ == 0) return;
     const auto fetch = [&](const Stored* vector) {
       __builtin_prefetch(
           reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(vector) + bytes_ahead_));

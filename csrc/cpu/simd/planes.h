@@ -1,6 +1,7 @@
-// The four passes in planes order: one channel per block, with its coefficients in registers.
+// The four passes in planes order: one channel at a time, with its coefficients in registers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/moments.h"
@@ -17,85 +18,138 @@ struct Planes {
   using Wide = typename Operand::Wide;
   static constexpr int kPack = Operand::kPack;
 
-  static CN_INLINE Operand operand(const View& view, const Block& block) {
+  static CN_INLINE Lookahead lookahead(const Block& block) {
     constexpr int64_t kAhead = Operand::kSamplesAhead;
-    return {
-        view, block,
-        block.width < kAhead ? Lookahead{ceil_div(kAhead, block.width), 0} : Lookahead{0, kAhead}};
+    if (block.width >= kAhead) return {0, block.hints.prefetch_contiguous ? kAhead : 0};
+    const int64_t rows = ceil_div(kAhead, block.width);
+    return {rows < block.rows ? rows : 0, 0};
+  }
+
+  template <class Visit>
+  static CN_INLINE void for_each_pack_of_row(int64_t row, int64_t begin, int64_t end,
+                                             Visit& visit) {
+    int64_t column = begin;
+    for (; column + kPack <= end; column += kPack) visit(row, column, Whole{});
+    if (column < end) visit(row, column, int(end - column));
   }
 
   template <class Visit>
   static CN_INLINE void for_each_pack(const Block& block, Visit visit) {
-    const int64_t rows = block.rows, whole = block.width / kPack * kPack;
-    const int rest = block.width % kPack;
+    const int64_t rows = block.rows, width = block.width;
+    for (int64_t row = 0; row < rows; ++row) for_each_pack_of_row(row, 0, width, visit);
+  }
+
+  // Lays the packs of long rows on the vector boundaries of `output`. Streaming needs that, and an
+  // ordinary store is spared crossing a cache line.
+  template <class Visit>
+  static CN_INLINE void for_each_aligned_pack(const Block& block, const Operand& output,
+                                              Visit visit) {
+    const int64_t rows = block.rows, width = block.width;
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < whole; column += kPack) visit(row, column, Whole{});
-      if (rest) visit(row, whole, rest);
+      const int head = width >= 8 * kPack ? output.samples_before_boundary(row) : 0;
+      if (head) visit(row, 0, head);
+      for_each_pack_of_row(row, head, width, visit);
     }
   }
 
-  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* total) {
-    const Operand x = operand(input, block);
+  // Calls add(sums, row, column, count) on every pack, and moves the sums to float64 before their
+  // rounding errors pile up.
+  template <template <class> class Sums, class Add>
+  static CN_INLINE Sums<double> sum_in_short_runs(const Block& block, Add add) {
+    Sums<Wide> total{};
+    Sums<V> recent{};
+    int terms = 0;
+    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
+      add(recent, row, column, count);
+      if (++terms < kTermsPerFlush) return;
+      total = merge(total, widen(recent));
+      recent = Sums<V>{};
+      terms = 0;
+    });
+    return sum_lanes(merge(total, widen(recent)));
+  }
+
+  static CN_INLINE Moments moments_of(const Block& block, const Operand& x) {
     const Vec2<Real> front = x.front();
+    const double count = block.rows * block.width;
     Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
+    if constexpr (Operand::kIs16Bit) {
+      const OffsetSums<double> sums = sum_in_short_runs<OffsetSums>(
+          block, [&](OffsetSums<V>& recent, int64_t row, int64_t column, auto count) {
+            accumulate(recent, x.load_padded(row, column, count, padding) - padding);
+          });
+      const Moments moments = to_moments(sums, cast<double>(front), count);
+      if (is_accurate_in_float32(sums, moments)) return moments;
+    }
     Vec2<Wide> pivot = widen(padding);
     OffsetSums<Wide> sums{};
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
       accumulate(sums, widen(x.load_padded(row, column, count, padding)) - pivot);
     });
-    const double count = block.rows * block.width;
-    *total = merge(*total, to_moments(sum_lanes(sums), cast<double>(front), count));
+    return to_moments(sum_lanes(sums), cast<double>(front), count);
+  }
+
+  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* totals) {
+    const Lookahead ahead = lookahead(block);
+    for (int64_t c = 0; c < block.channels; ++c) {
+      totals[c] = merge(totals[c], moments_of(block, Operand(input, block, c, ahead)));
+    }
   }
 
   template <bool kActivated>
-  [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* channel,
+  [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* maps,
                                        const View& input, const View& output) {
-    const Operand x = operand(input, block), y = operand(output, block);
-    ForwardMap<V> map = broadcast<V>(*channel);
-    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
-      y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)));
-    });
+    const Lookahead ahead = lookahead(block);
+    const bool streams = block.hints.stream_output;
+    for (int64_t c = 0; c < block.channels; ++c) {
+      const Operand x(input, block, c, ahead), y(output, block, c, ahead);
+      ForwardMap<V> map = broadcast<V>(maps[c]);
+      for_each_aligned_pack(block, y, [&](int64_t row, int64_t column, auto count) {
+        y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)),
+                streams);
+      });
+    }
+    if (streams) Operand::end_streaming();
   }
 
   template <Saved kSaved>
-  [[gnu::flatten]] static void gradient_sums(const Block& block, const BackwardMap<Real>* channel,
+  [[gnu::flatten]] static void gradient_sums(const Block& block, const BackwardMap<Real>* maps,
                                              const View& grad_output, const View& saved,
-                                             GradientSums<double>* total) {
-    const Operand g = operand(grad_output, block),
-                  s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
-    Recovery<V> recovery = broadcast<V>(channel->recovery);
-    // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
-    Vec2<V> padding = broadcast<V>(s.front());
-    GradientSums<Wide> sums{};
-    GradientSums<V> recent{};
-    int terms = 0;
-    const auto flush = [&] {
-      sums = merge(sums, widen(recent));
-      recent = GradientSums<V>{};
-      terms = 0;
-    };
-    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
-      accumulate<kSaved>(recent, recovery, g.load(row, column, count),
-                         s.load_padded(row, column, count, padding));
-      if (++terms == kTermsPerFlush) flush();
-    });
-    flush();
-    *total = merge(*total, sum_lanes(sums));
+                                             GradientSums<double>* totals) {
+    const Lookahead ahead = lookahead(block);
+    for (int64_t c = 0; c < block.channels; ++c) {
+      const Operand g(grad_output, block, c, ahead);
+      const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);
+      Recovery<V> recovery = broadcast<V>(maps[c].recovery);
+      // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
+      Vec2<V> padding = broadcast<V>(s.front());
+      const GradientSums<double> sums = sum_in_short_runs<GradientSums>(
+          block, [&](GradientSums<V>& recent, int64_t row, int64_t column, auto count) {
+            accumulate<kSaved>(recent, recovery, g.load(row, column, count),
+                               s.load_padded(row, column, count, padding));
+          });
+      totals[c] = merge(totals[c], sums);
+    }
   }
 
   template <Saved kSaved>
-  [[gnu::flatten]] static void backward(const Block& block, const BackwardMap<Real>* channel,
+  [[gnu::flatten]] static void backward(const Block& block, const BackwardMap<Real>* maps,
                                         const View& grad_output, const View& saved,
                                         const View& grad_input) {
-    const Operand g = operand(grad_output, block),
-                  s = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
-    const Operand dx = operand(grad_input, block);
-    BackwardMap<V> map = broadcast<V>(*channel);
-    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
-      dx.store(
-          row, column, count,
-          backward_sample<kSaved>(map, g.load(row, column, count), s.load(row, column, count)));
-    });
+    const Lookahead ahead = lookahead(block);
+    const bool streams = block.hints.stream_output;
+    for (int64_t c = 0; c < block.channels; ++c) {
+      const Operand g(grad_output, block, c, ahead), dx(grad_input, block, c, ahead);
+      const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);
+      BackwardMap<V> map = broadcast<V>(maps[c]);
+      for_each_aligned_pack(block, dx, [&](int64_t row, int64_t column, auto count) {
+        dx.store(
+            row, column, count,
+            backward_sample<kSaved>(map, g.load(row, column, count), s.load(row, column, count)),
+            streams);
+      });
+    }
+    if (streams) Operand::end_streaming();
   }
 };
 

@@ -22,6 +22,7 @@ struct Portable {
   static constexpr int kBytes = kVectorBytes;
   using Floats = Vector<float, kBytes>;
   using Doubles = Vector<double, kBytes>;
+  using HalfFloats = Vector<float, kBytes / 2>;  // as many lanes as Doubles
   using Words = Vector<uint32_t, kBytes>;
   using Shorts = Vector<uint16_t, kBytes / 2>;  // as many lanes as Floats
 
@@ -35,6 +36,13 @@ struct Portable {
     Doubles half;
     for (int i = 0; i < kBytes / 8; ++i) half[i] = v[kHalf * kBytes / 8 + i];
     return half;
+  }
+
+  static CN_INLINE Doubles widen_half(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
+
+  static CN_INLINE Doubles square_root(Doubles v) {
+    for (int i = 0; i < kBytes / 8; ++i) v[i] = __builtin_sqrt(v[i]);
+    return v;
   }
 
   static CN_INLINE Words to_words(Shorts v) { return __builtin_convertvector(v, Words); }
@@ -66,6 +74,15 @@ struct Portable {
   static CN_INLINE void store_first(T* to, V v, int count) {
     memcpy(to, &v, count * sizeof(T));
   }
+
+  // A store that passes the caches by, to an address that is aligned to the vector's size. Other
+  // threads may not see it before `end_streaming`.
+  template <class V>
+  static CN_INLINE void stream(void* to, V v) {
+    memcpy(to, &v, sizeof v);
+  }
+
+  static CN_INLINE void end_streaming() {}
 };
 
 }  // namespace complexnorm::cpu
