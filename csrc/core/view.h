@@ -9,7 +9,7 @@ namespace complexnorm {
 
 // Planes shorter than this lie back to back in every view, so that a kernel may treat a row of
 // channels * inner samples as columns. Longer planes may be any distance apart.
-constexpr int64_t kShortPlane = 64;
+constexpr int64_t kShortPlane = 16;
 
 // What all tensors of one call share. Samples are indexed (outer, channel, inner), and the
 // `inner` samples of a plane are adjacent. Channels-last data has inner == 1.

@@ -81,10 +81,10 @@ struct BackwardPhases {
 // With an elementwise layer before and after ours, two threads gained from 12 MiB on.
 constexpr int64_t kLeastStreamedBytesPerThread = 6 << 20;
 
-MemoryHints memory_hints(const Geometry& geometry, bool has_fresh_output, int64_t threads) {
+bool is_worth_streaming(const Geometry& geometry, int64_t threads) {
   const int64_t bytes =
       2 * size_of(geometry.dtype) * geometry.channels * geometry.samples_per_channel();
-  return {false, has_fresh_output && bytes >= kLeastStreamedBytesPerThread * threads};
+  return bytes >= kLeastStreamedBytesPerThread * threads;
 }
 
 template <template <class> class Phases, class Job>
@@ -92,7 +92,7 @@ void run_phases(const Job& job, bool has_fresh_output, const ThreadPool& pool,
                 ScratchGuard& scratch) {
   const Geometry& geometry = job.geometry;
   if (geometry.channels == 0) return;
-  const Tiling tiling(geometry, memory_hints(geometry, has_fresh_output, pool.threads));
+  const Tiling tiling(geometry, has_fresh_output && is_worth_streaming(geometry, pool.threads));
   const InstructionSet& isa = current_isa();
   if (geometry.dtype == DType::kFloat64) {
     const Phases<double> phases{job, isa.double_kernels(geometry, tiling.order())};

@@ -21,7 +21,8 @@ bool huge_pages_allowed() {
   return allowed;
 }
 
-// Covers whole huge pages only, so that nothing outside the output is affected.
+// Covers only whole huge pages within the output. The advice stays with the addresses, so where the
+// allocator keeps them, it also applies to whatever lies there next.
 void advise([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
 #ifdef MADV_HUGEPAGE
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);

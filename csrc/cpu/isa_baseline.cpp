@@ -2,11 +2,29 @@
 #include "cpu/isa.h"
 #include "cpu/simd/instruction_set.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 namespace complexnorm::cpu {
 namespace {
 
 struct Baseline : Portable<16> {
   static constexpr char kName[] = "baseline";
+
+#ifdef __aarch64__
+  static CN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+  static CN_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
+    return vfmaq_f64(c, a, b);
+  }
+
+  static CN_INLINE Doubles square_root(Doubles v) { return vsqrtq_f64(v); }
+
+  static CN_INLINE Floats decode_float16(Shorts v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
+
+  static CN_INLINE Shorts encode_float16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+#endif
 };
 
 }  // namespace

@@ -21,12 +21,6 @@ constexpr int64_t kWidestVector = 16;  // in samples
 // lie on the stack and should stay in L1: the largest has 22 KiB.
 constexpr int64_t kMaxColumns = 128;
 
-// How a pass should treat the memory system. No result depends on it.
-struct MemoryHints {
-  bool prefetch_contiguous = true;  // a jump to another row is always prefetched
-  bool stream_output = false;       // write it past the caches
-};
-
 // What one call of a pass covers. In planes order, that is `rows` runs of `width` adjacent samples
 // in each of `channels`. In columns order it is `rows` runs in all, and column j of a run belongs
 // to the block's channel j / inner % channels.
@@ -35,7 +29,7 @@ struct Block {
   int64_t rows, row_step;  // in units of the outer index
   int64_t width;
   int64_t inner, channels;
-  MemoryHints hints;
+  bool streams;  // the output is written past the caches, which changes no result
 };
 
 // Arrays hold one entry per channel of the block. Reductions merge into theirs.

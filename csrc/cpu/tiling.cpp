@@ -23,8 +23,8 @@ Order order_for(const Geometry& geometry) {
 
 }  // namespace
 
-Tiling::Tiling(const Geometry& geometry, MemoryHints hints)
-    : geometry_(geometry), hints_(hints), order_(order_for(geometry)) {
+Tiling::Tiling(const Geometry& geometry, bool streams)
+    : geometry_(geometry), streams_(streams), order_(order_for(geometry)) {
   order_ == Order::kPlanes ? cut_planes() : cut_columns();
   blocks_ = ceil_div(geometry.outer, block_rows_) * pieces_;
   const int64_t ranges = ceil_div(geometry.channels, block_channels_);

@@ -14,7 +14,7 @@ enum class Direction { kAscending, kDescending };
 
 class Tiling {
  public:
-  Tiling(const Geometry& geometry, MemoryHints hints);
+  Tiling(const Geometry& geometry, bool streams);
 
   const Geometry& geometry() const { return geometry_; }
   Order order() const { return order_; }
@@ -35,7 +35,7 @@ class Tiling {
       if (order_ == Order::kPlanes) {
         const int64_t start = pieces_ == 1 ? 0 : index % pieces_ * piece_;
         const int64_t width = std::min(piece_, geometry_.inner - start);
-        visit(Block{row, channels.first, start, rows, 1, width, 1, channels.count, hints_});
+        visit(Block{row, channels.first, start, rows, 1, width, 1, channels.count, streams_});
       } else {
         visit_columns(channels, row, rows, visit);
       }
@@ -58,7 +58,7 @@ class Tiling {
       if (count == 0) return;
       visit(Block{first, channels.first, 0, count, step,
                   side_by_side * channels.count * geometry_.inner, geometry_.inner, channels.count,
-                  hints_});
+                  streams_});
     };
     const int64_t folded = rows / fold_;
     if (channels.count == geometry_.channels) {
@@ -70,7 +70,7 @@ class Tiling {
   }
 
   Geometry geometry_;
-  MemoryHints hints_;
+  bool streams_;
   Order order_;
   int64_t block_channels_ = 1;
   int64_t block_rows_ = 1;

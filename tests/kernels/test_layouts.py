@@ -194,3 +194,12 @@ def test_contiguous_and_channels_last_are_not_copied(form, device):
     for x in dense_inputs(form, device):
         assert copies(x) == 0
     assert copies(map_parts(lambda part: part[:, :, ::2], x)) > 0
+
+
+@pytest.mark.parametrize("plane", [16, 63])
+def test_planes_with_gaps_between_them_are_not_copied(plane, device):
+    x = oracle.sample((5, 3, 70), device)[..., :plane]
+    with copies_made() as copies:
+        moments = binding.moments(x)
+    assert not copies
+    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0], torch.float64)

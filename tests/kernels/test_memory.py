@@ -143,3 +143,25 @@ def test_running_out_of_memory_is_reported_in_torchs_words():
             print(error)
     """)
     assert "DefaultCPUAllocator: can't allocate memory" in result.stdout
+
+
+def test_a_step_fits_the_stack_of_a_small_thread():
+    """musl gives a thread 128 KiB. Columns order keeps the largest tables there."""
+    run_python("""
+        import itertools, threading
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+        import complexnorm as cn
+
+        def step(dtype, shape):
+            norm = cn.ComplexBatchNorm(shape[1], layout="last", activation=torch.nn.PReLU())
+            x = torch.randn(*shape, 2).to(dtype).requires_grad_()
+            norm(x).backward(x.detach())
+
+        torch.set_num_threads(1)
+        threading.stack_size(128 * 1024)
+        dtypes = torch.float64, torch.float32, torch.bfloat16
+        with ThreadPoolExecutor(1) as thread:
+            for case in itertools.product(dtypes, [(300, 700), (4, 70, 100)]):
+                thread.submit(step, *case).result()
+    """)

@@ -29,7 +29,7 @@ struct Columns {
   static CN_INLINE Operand operand(const View& view, const Block& block, int64_t height) {
     const bool is_contiguous = view.outer_stride * block.row_step == block.width * Operand::kStep;
     const int64_t rows = std::max(height, ceil_div(Operand::kSamplesAhead, block.width));
-    return {view, block, 0, {is_contiguous && !block.hints.prefetch_contiguous ? 0 : rows, 0}};
+    return {view, block, 0, {is_contiguous && !Operand::kPrefetchesContiguous ? 0 : rows, 0}};
   }
 
   struct Strip {
@@ -141,7 +141,7 @@ struct Columns {
     const Operand x = operand(input, block, kApplyRows), y = operand(output, block, kApplyRows);
     ForwardMap<V> maps[kMaxPacks];
     spread(block, maps, [&](int64_t c) { return channels[c]; });
-    const bool streams = block.hints.stream_output;
+    const bool streams = block.streams;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       ForwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {
@@ -185,7 +185,7 @@ struct Columns {
     const Operand dx = operand(grad_input, block, kApplyRows);
     BackwardMap<V> maps[kMaxPacks];
     spread(block, maps, [&](int64_t c) { return channels[c]; });
-    const bool streams = block.hints.stream_output;
+    const bool streams = block.streams;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       BackwardMap<V> map = maps[strip.pack];
       for (int64_t row = strip.first_row; row < strip.end_row; ++row) {

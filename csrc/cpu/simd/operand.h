@@ -139,9 +139,10 @@ class Operand {
   static constexpr int kPack = V::kCount;
   static constexpr int kStep = kInterleaved ? 2 : 1;  // scalars from one sample to the next
   static constexpr bool kIs16Bit = Scalars::kIsShort;
+  static constexpr bool kPrefetchesContiguous = Isa::kPrefetchesContiguous;
 
-  // The hardware's prefetchers stop at every page and row. Asking 2 KiB ahead saves a fifth of the
-  // time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
+  // The hardware's prefetchers stop at every page and row. On Zen 3, asking 2 KiB ahead saves a
+  // fifth of the time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
   static constexpr int64_t kSamplesAhead = 2048 / sizeof(Stored) / (kInterleaved ? 2 : 1);
 
   // For the block's channel `channel`. Without a lookahead there is no prefetching.

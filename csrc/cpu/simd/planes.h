@@ -20,7 +20,7 @@ struct Planes {
 
   static CN_INLINE Lookahead lookahead(const Block& block) {
     constexpr int64_t kAhead = Operand::kSamplesAhead;
-    if (block.width >= kAhead) return {0, block.hints.prefetch_contiguous ? kAhead : 0};
+    if (block.width >= kAhead) return {0, Operand::kPrefetchesContiguous ? kAhead : 0};
     const int64_t rows = ceil_div(kAhead, block.width);
     return {rows < block.rows ? rows : 0, 0};
   }
@@ -100,7 +100,7 @@ struct Planes {
   [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* maps,
                                        const View& input, const View& output) {
     const Lookahead ahead = lookahead(block);
-    const bool streams = block.hints.stream_output;
+    const bool streams = block.streams;
     for (int64_t c = 0; c < block.channels; ++c) {
       const Operand x(input, block, c, ahead), y(output, block, c, ahead);
       ForwardMap<V> map = broadcast<V>(maps[c]);
@@ -137,7 +137,7 @@ struct Planes {
                                         const View& grad_output, const View& saved,
                                         const View& grad_input) {
     const Lookahead ahead = lookahead(block);
-    const bool streams = block.hints.stream_output;
+    const bool streams = block.streams;
     for (int64_t c = 0; c < block.channels; ++c) {
       const Operand g(grad_output, block, c, ahead), dx(grad_input, block, c, ahead);
       const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);

@@ -1,6 +1,7 @@
 #include "support/buffer.h"
 
 #include <cstring>
+#include <type_traits>
 
 namespace complexnorm::test {
 namespace {
@@ -32,36 +33,35 @@ View Buffer::view() {
 template <class Visit>
 void Buffer::for_each_scalar(Visit visit) {
   const View all = view();
-  const ChannelArray re{all.re, 1, 0, 0, geometry_.dtype}, im{all.im, 1, 0, 0, geometry_.dtype};
-  for (int64_t row = 0; row < geometry_.outer; ++row) {
-    for (int64_t c = 0; c < geometry_.channels; ++c) {
-      for (int64_t i = 0; i < geometry_.inner; ++i) {
-        const int64_t at = row * outer_stride_ + c * channel_stride_ + i * geometry_.step();
-        visit(re, at);
-        visit(im, at);
+  with_stored_type(geometry_.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    for (int64_t row = 0; row < geometry_.outer; ++row) {
+      for (int64_t c = 0; c < geometry_.channels; ++c) {
+        for (int64_t i = 0; i < geometry_.inner; ++i) {
+          const int64_t at = row * outer_stride_ + c * channel_stride_ + i * geometry_.step();
+          visit(static_cast<Stored*>(all.re)[at]);
+          visit(static_cast<Stored*>(all.im)[at]);
+        }
       }
     }
-  }
+  });
 }
 
 void Buffer::write(const double* values) {
-  for_each_scalar([&](const ChannelArray& part, int64_t at) { part.set(at, *values++); });
+  for_each_scalar([&](auto& x) { x = round_to<std::decay_t<decltype(x)>>(*values++); });
 }
 
 Values Buffer::read() {
   Values values(2 * geometry_.channels * geometry_.samples_per_channel());
   double* next = values.data();
-  for_each_scalar([&](const ChannelArray& part, int64_t at) { *next++ = part.get(at); });
+  for_each_scalar([&](auto x) { *next++ = to_double(x); });
   return values;
 }
 
 bool Buffer::has_clean_gaps() const {
   if (geometry_.dense_rows) return true;
   Buffer erased = *this;
-  const int64_t size = size_of(geometry_.dtype);
-  erased.for_each_scalar([&](const ChannelArray& part, int64_t at) {
-    std::memset(static_cast<char*>(part.data) + at * size, kNaNByte, size);
-  });
+  erased.for_each_scalar([](auto& x) { std::memset(&x, kNaNByte, sizeof x); });
   const std::vector<unsigned char> clean(re_.size(), kNaNByte);
   return erased.re_ == clean && (geometry_.interleaved || erased.im_ == clean);
 }

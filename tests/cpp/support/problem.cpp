@@ -12,10 +12,8 @@ namespace complexnorm::test {
 namespace {
 
 double rounded(double value, DType dtype) {
-  double storage;
-  const ChannelArray scalar{&storage, 0, 0, 0, dtype};
-  scalar.set(0, value);
-  return scalar.get(0);
+  return with_stored_type(
+      dtype, [&](auto stored) { return to_double(round_to<decltype(stored)>(value)); });
 }
 
 // Uniform within `radius` of each centre, `count` times over.
@@ -66,7 +64,8 @@ struct Tolerance {
 Tolerance tolerance(const Problem& problem, const std::string& name) {
   constexpr double kInFloat64 = 0x1p-40, kInFloat32 = 64 * 0x1p-24;
   if (name == "statistics" || name == "running_mean" || name == "running_cov") {
-    return {kInFloat64, 0};
+    // The moments of 16-bit data are summed in float32, 16 samples at a time.
+    return {size_of(problem.format.dtype) == 2 ? kInFloat32 : kInFloat64, 0};
   }
   const double storage = unit_roundoff(problem.format.dtype);
   double per_sample = problem.format.dtype == DType::kFloat64 ? kInFloat64 : kInFloat32;
