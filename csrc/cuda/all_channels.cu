@@ -49,7 +49,8 @@ void run(const InvertibilityJob& job, cudaStream_t stream) {
 // are left for the launch to report.
 bool covers_current_device() {
   cudaFuncAttributes attributes;
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, invertibility_kernel);
+  const cudaError_t status =
+      cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(invertibility_kernel));
   if (status != cudaSuccess) cudaGetLastError();  // clears it
   return status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
          status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound &&

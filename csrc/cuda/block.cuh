@@ -18,6 +18,9 @@ namespace complexnorm::cuda {
 
 // For __launch_bounds__: 64 registers a thread, which is half occupancy or more on every card.
 constexpr int kResidentBlocks = 4;
+// The float64 algebra of the finish phase would spill from 64 registers, so it gets 128. Its
+// kernels have few blocks.
+constexpr int kResidentBlocksWithAlgebra = 2;
 
 // std::array's members are not device functions.
 template <class T, int kCount>

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     finish_forward_kernel(const PartialSums<Moments> partial, const ForwardJob job,
                           ForwardMap<Real>* maps) {
   partial.for_each_total([&](int64_t c, const Moments& total) {
@@ -54,9 +54,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   });
 }
 
-// Its algebra would spill from 64 registers, and with so few blocks occupancy is of no account.
 template <class Real>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     finish_backward_kernel(const PartialSums<GradientSums<double>> partial, const BackwardJob job,
                            BackwardMap<Real>* maps) {
   partial.for_each_total([&](int64_t c, const GradientSums<double>& total) {

@@ -62,8 +62,8 @@ def test_registers_and_shared_memory_allow_half_occupancy(kernels, architecture)
         registers = -(-kernel.resources["REG"] // 8) * 8
         by_registers = REGISTERS // (registers * BLOCK)
         by_shared_memory = SHARED_BYTES[architecture] // (kernel.resources["SHARED"] + 1024)
-        # That one works on a few numbers per channel, and would rather not spill.
-        least = 1 / 4 if kernel.name.startswith("finish_backward") else 1 / 2
+        # The float64 algebra would rather not spill, and is in kernels that have few blocks.
+        least = 1 / 4 if kernel.name.startswith("finish_") else 1 / 2
         assert min(by_registers, by_shared_memory) * BLOCK >= least * THREADS, kernel.name
 
 
