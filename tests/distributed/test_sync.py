@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import complexnorm as cn
+from complexnorm._core.collectives import GATHER
 from complexnorm._kernels import loader
 from tests.support import oracle
 from tests.support.bounds import assert_within_bounds
@@ -90,7 +91,7 @@ def check_options_and_needs():
         x = to_form(own_chunk(z.detach(), sizes), form)
         x = as_leaf(x) if wanted == len(parameters) else x
         with (
-            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+            mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as gathers,
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reductions,
         ):
             y = norm(map_parts(torch.clone, x))

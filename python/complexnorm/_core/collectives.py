@@ -8,11 +8,15 @@ from torch import Tensor
 
 from .torch_private import process_groups
 
+# Newer versions of torch have renamed it, and warn of the old name.
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
 
 def gather(local: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Stack every rank's tensor."""
     gathered = local.new_empty((dist.get_world_size(group), *local.shape))
-    dist.all_gather(list(gathered.unbind()), local, group)
+    # Given a list of tensors instead, NCCL would launch a copy for each rank.
+    getattr(dist, GATHER)(gathered.view(-1), local.reshape(-1), group)
     return gathered
 
 
