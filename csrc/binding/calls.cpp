@@ -1,8 +1,10 @@
 #include "binding/calls.h"
 
 #include <cmath>
+#include <memory>
 
 #include "binding/device.h"
+#include "binding/temporaries.h"
 #include "binding/traversal.h"
 
 namespace complexnorm::binding {
@@ -89,6 +91,28 @@ UpdateRule checked_rule(const Update& update, const Device& device) {
   return rule;
 }
 
+// A gradient of one element, in any shape, gets the sum over the channels. Returns the owner of the
+// memory for their terms, which must outlive the job.
+std::shared_ptr<void> ask_for_slope_gradient(BackwardJob& job, const Tensors& wanted,
+                                             int64_t channels, const Device& device) {
+  if (wanted.size() != 1 || wanted[0].numel() != 1) {
+    job.grad_slope = PerChannel(channels, device).scalars("grad_slope", wanted, kWrite);
+    return nullptr;
+  }
+  constexpr int64_t kOne = 1;
+  Tensor flat = wanted[0];
+  flat.sizes = flat.strides = {&kOne, 1};
+  const ChannelArray total = PerChannel(1, device).scalars("grad_slope", flat, kWrite);
+  if (channels == 1) {
+    job.grad_slope = total;
+    return nullptr;
+  }
+  const std::shared_ptr<void> terms = scratch_allocator(device)(channels * sizeof(double));
+  job.grad_slope = {{terms.get(), nullptr, nullptr, nullptr}, 1, DType::kFloat64};
+  job.shared_slope = {static_cast<double*>(terms.get()), total};
+  return terms;
+}
+
 }  // namespace
 
 void forward(const ForwardCall& call) {
@@ -147,7 +171,7 @@ void backward(const BackwardCall& call) {
   const Learned& wanted = call.gradients;
   job.grad_weight = state.weights("grad_weight", wanted.weight, settings.packings.weight, kWrite);
   job.grad_bias = state.vectors("grad_bias", wanted.bias, settings.packings.bias, kWrite);
-  job.grad_slope = state.scalars("grad_slope", wanted.slope, kWrite);
+  const auto slope_terms = ask_for_slope_gradient(job, wanted.slope, g.channels.size, g.device);
   job.own_sums = state.records<AffineGradients>("own_sums", call.own_sums, kWrite);
 
   const Traversal traversal({address(dx), address(x), &g});

@@ -71,6 +71,15 @@ struct AffineGradientsOf {
 // Also one row of the (C, 6) tensor that synchronised layers add up.
 using AffineGradients = AffineGradientsOf<double>;
 
+// The gradient of a slope that all channels share. The finish phase leaves each channel's term, and
+// the backend adds them up when all are there, so that neither threads nor waves affect the order.
+struct SharedSlopeGradient {
+  double* terms = nullptr;  // the memory of the job's grad_slope
+  ChannelArray total;       // out: one number
+
+  CN_INLINE explicit operator bool() const { return bool(total); }
+};
+
 // Every output is optional, and the passes that run follow from those that are present.
 struct BackwardJob {
   Geometry geometry;
@@ -85,6 +94,7 @@ struct BackwardJob {
   View grad_input;
   ChannelArray grad_weight, grad_bias;
   ChannelArray grad_slope;  // per channel, even where the channels share a slope
+  SharedSlopeGradient shared_slope;
   AffineGradients* own_sums = nullptr;
 
   CN_INLINE bool needs_products() const {

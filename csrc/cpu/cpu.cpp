@@ -1,5 +1,7 @@
 #include "cpu/cpu.h"
 
+#include <numeric>
+
 #include "core/finish.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
@@ -118,6 +120,10 @@ void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
   run_phases<BackwardPhases>(job, bool(job.grad_input), pool, scratch);
+  if (const SharedSlopeGradient& shared = job.shared_slope) {
+    shared.total.set(OneChannel{0},
+                     std::accumulate(shared.terms, shared.terms + job.geometry.channels, 0.0));
+  }
 }
 
 void run(const UpdateJob& job) {

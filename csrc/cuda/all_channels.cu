@@ -3,6 +3,8 @@
 #include "core/finish.h"
 #include "cuda/block.cuh"
 #include "cuda/cuda.h"
+#include "cuda/phases.h"
+#include "cuda/shared_slope.cuh"
 
 namespace complexnorm::cuda {
 
@@ -35,6 +37,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     return is_invertible(job.parameters, OneChannel{c}, job.dtype);
   });
   if (threadIdx.x == 0) *job.all_invertible = all_invertible;
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    shared_slope_kernel(const SharedSlopeGradient gradient, const int64_t channels) {
+  add_up(gradient, channels);
+}
+
+void add_up_shared_slope(const BackwardJob& job, cudaStream_t stream) {
+  if (job.shared_slope)
+    launch(shared_slope_kernel, 1, stream, job.shared_slope, job.geometry.channels);
 }
 
 void run(const UpdateJob& job, cudaStream_t stream) {

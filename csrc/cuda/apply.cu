@@ -1,7 +1,7 @@
-// The apply phase of both directions: a channel's map, evaluated on each of its samples.
-#include "core/pointwise.h"
-#include "cuda/order.cuh"
+// The apply phase of both directions as a launch of its own, with the maps that finish has stored.
+#include "cuda/apply.cuh"
 #include "cuda/phases.h"
+#include "cuda/shared_slope.cuh"
 
 namespace complexnorm::cuda {
 
@@ -20,53 +20,24 @@ CN_DEVICE decltype(auto) fetch(const Order& order, const Wave& wave, const Map* 
   }
 }
 
-// The pack whose sample i is result(i).
-template <class F, class Result>
-CN_DEVICE typename F::Samples encode_each(Result result) {
-  typename F::Samples samples;
-  CN_UNROLL
-  for (int i = 0; i < F::kPack; ++i) {
-    spare_registers<F>();
-    samples[i] = F::encode(result(i));
-  }
-  return samples;
-}
-
-// A thread stores exactly where it has loaded, so `output` may be `input`.
 template <class Order>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const Wave wave, const View input, const View output,
                    const ForwardMap<typename Order::Format::Real>* maps) {
-  using F = typename Order::Format;
-  Order order(wave, reversed_block(wave));
-  const auto& map = fetch(order, wave, maps);
-  const Operand<F> x = order.operand(input), y = order.operand(output);
-  for_each_pack(order, y, {x}, [&](const Place& place, const auto& samples) {
-    // Without an activation the slope is 1.
-    const auto results =
-        encode_each<F>([&](int i) { return forward_sample<true>(map, F::decode(samples[0][i])); });
-    y.store(place, F::pack(order.warp_transpose(results)));
-  });
+  const Order order(wave, reversed_block(wave));
+  apply_forward(order, input, output, [&]() -> decltype(auto) { return fetch(order, wave, maps); });
 }
 
+// A block beyond the wave's adds up the gradient of a shared slope, which saves a launch.
 template <class Order>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    backward_kernel(const Wave wave, const View grad_output, const View saved,
-                    const View grad_input, const Saved reads,
-                    const BackwardMap<typename Order::Format::Real>* maps) {
-  using F = typename Order::Format;
-  Order order(wave, reversed_block(wave));
-  const auto& map = fetch(order, wave, maps);
-  const Operand<F> g = order.operand(grad_output), dx = order.operand(grad_input);
-  for_each_pack(order, dx, {g, order.operand(saved)}, [&](const Place& place, const auto& samples) {
-    const auto results = dispatch(reads, [&](auto kind) {
-      return encode_each<F>([&](int i) {
-        return backward_sample<decltype(kind)::value>(map, F::decode(samples[0][i]),
-                                                      F::decode(samples[1][i]));
-      });
-    });
-    dx.store(place, F::pack(order.warp_transpose(results)));
-  });
+    backward_kernel(const Wave wave, const View grad_output, const SavedView saved,
+                    const View grad_input, const BackwardMap<typename Order::Format::Real>* maps,
+                    const SharedSlopeGradient shared_slope) {
+  if (blockIdx.x == wave.blocks) return add_up(shared_slope, wave.tiling.geometry.channels);
+  const Order order(wave, reversed_block(wave));
+  apply_backward(order, grad_output, saved, grad_input,
+                 [&]() -> decltype(auto) { return fetch(order, wave, maps); });
 }
 
 template <class Real>
@@ -81,11 +52,10 @@ void apply(const Wave& wave, const ForwardJob& job, const ForwardMap<Real>* maps
 template <class Real>
 void apply(const Wave& wave, const BackwardJob& job, const BackwardMap<Real>* maps,
            cudaStream_t stream) {
-  const Saved reads = job.read_by_apply();
-  const View saved = reads == Saved::kNothing ? View{} : job.saved;
+  const int64_t blocks = wave.blocks + (job.shared_slope && wave.is_last());
   with_order<Real>(wave.tiling, [&](auto order) {
-    launch(backward_kernel<typename decltype(order)::Type>, wave.blocks, stream, wave,
-           job.grad_output, saved, job.grad_input, reads, maps);
+    launch(backward_kernel<typename decltype(order)::Type>, blocks, stream, wave, job.grad_output,
+           SavedView(job, job.read_by_apply()), job.grad_input, maps, job.shared_slope);
   });
 }
 

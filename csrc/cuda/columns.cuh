@@ -32,14 +32,15 @@ class Columns {
     end_ = int(smaller<int64_t>(wave.end_column() - first_column_, width()));
   }
 
-  CN_DEVICE int64_t channel() const { return (first_column_ + pivot()) / inner(); }
+  CN_DEVICE int64_t channel() const { return (first_column_ + slot()) / inner(); }
   CN_DEVICE int width() const { return wave_.tiling.width; }
-  CN_DEVICE bool reports() const { return int(threadIdx.x) < width() && pivot() == column(); }
+  CN_DEVICE bool reports() const { return int(threadIdx.x) < width() && slot() == column(); }
   CN_DEVICE int64_t sum_index() const {
-    return wave_.sum_index(channel(), split_ * inner() + (first_column_ + column()) % inner());
+    return wave_.sum_index(channel(), split_ * inner() + (first_column_ + slot()) % inner());
   }
   // A thread whose column is outside the wave idles on the nearest one inside.
-  CN_DEVICE int pivot() const { return clamp(column(), begin_, end_ - 1); }
+  CN_DEVICE int slot() const { return clamp(column(), begin_, end_ - 1); }
+  CN_DEVICE int pivot() const { return slot(); }
 
   CN_DEVICE Operand<F> operand(const View& view) const {
     return {view, first_row_ * view.outer_stride + first_column_ * F::kStep};

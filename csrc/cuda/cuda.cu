@@ -1,4 +1,4 @@
-// Runs the three phases of a call: at most three launches, unless scratch is limited.
+// Runs the three phases of a call: in one launch or in up to three, unless scratch is limited.
 #include "cuda/cuda.h"
 
 #include <algorithm>
@@ -16,10 +16,8 @@ constexpr int64_t kMostChannelsPerWave = 1 << 30;
 // Calls run_wave(wave, sums, maps) on as many channels at a time as the scratch limit allows.
 // Waves can share scratch because the stream runs one after another.
 template <class Sum, class Map, class RunWave>
-void for_each_wave(const Geometry& geometry, bool reduces, ScratchGuard& scratch,
-                   RunWave run_wave) {
-  if (geometry.channels == 0) return;
-  const Tiling tiling(geometry);
+void for_each_wave(const Tiling& tiling, bool reduces, ScratchGuard& scratch, RunWave run_wave) {
+  const Geometry& geometry = tiling.geometry;
   const int64_t sums_per_channel = reduces ? tiling.sums_per_channel : 0;
   const int64_t most = scratch.channels_that_fit(std::min(geometry.channels, kMostChannelsPerWave),
                                                  sums_per_channel * sizeof(Sum) + sizeof(Map));
@@ -34,19 +32,23 @@ void for_each_wave(const Geometry& geometry, bool reduces, ScratchGuard& scratch
   }
 }
 
+Wave all_channels(const Tiling& tiling) { return make_wave(tiling, 0, tiling.geometry.channels); }
+
 template <class Real>
-void run_phases(const MomentsJob& job, cudaStream_t stream, ScratchGuard& scratch) {
+void run_phases(const MomentsJob& job, const Tiling& tiling, cudaStream_t stream,
+                ScratchGuard& scratch) {
   struct NoMap {};
-  for_each_wave<Moments, NoMap>(job.geometry, true, scratch,
-                                [&](const Wave& wave, auto* sums, auto*) {
-                                  reduce<Real>(wave, job.input, sums, stream);
-                                  finish(wave, job, sums, stream);
-                                });
+  for_each_wave<Moments, NoMap>(tiling, true, scratch, [&](const Wave& wave, auto* sums, auto*) {
+    reduce<Real>(wave, job.input, sums, stream);
+    finish(wave, job, sums, stream);
+  });
 }
 
 template <class Real>
-void run_phases(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
-  for_each_wave<Moments, ForwardMap<Real>>(job.geometry, job.reduces(), scratch,
+void run_phases(const ForwardJob& job, const Tiling& tiling, cudaStream_t stream,
+                ScratchGuard& scratch) {
+  if (tiling.is_fused()) return run_fused<Real>(all_channels(tiling), job, stream);
+  for_each_wave<Moments, ForwardMap<Real>>(tiling, job.reduces(), scratch,
                                            [&](const Wave& wave, auto* sums, auto* maps) {
                                              if (job.reduces())
                                                reduce<Real>(wave, job.input, sums, stream);
@@ -56,19 +58,27 @@ void run_phases(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratc
 }
 
 template <class Real>
-void run_phases(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
+void run_phases(const BackwardJob& job, const Tiling& tiling, cudaStream_t stream,
+                ScratchGuard& scratch) {
+  if (tiling.is_fused() && job.grad_input) {
+    run_fused<Real>(all_channels(tiling), job, stream);
+    return add_up_shared_slope(job, stream);
+  }
   for_each_wave<GradientSums<double>, BackwardMap<Real>>(
-      job.geometry, job.reduces(), scratch, [&](const Wave& wave, auto* sums, auto* maps) {
+      tiling, job.reduces(), scratch, [&](const Wave& wave, auto* sums, auto* maps) {
         if (job.reduces()) reduce<Real>(wave, job, sums, stream);
         finish(wave, job, sums, maps, stream);
         if (job.grad_input) apply(wave, job, maps, stream);
       });
+  if (!job.grad_input) add_up_shared_slope(job, stream);
 }
 
 template <class Job>
 void run_in_precision(const Job& job, cudaStream_t stream, ScratchGuard& scratch) {
-  job.geometry.dtype == DType::kFloat64 ? run_phases<double>(job, stream, scratch)
-                                        : run_phases<float>(job, stream, scratch);
+  if (job.geometry.channels == 0) return;
+  const Tiling tiling(job.geometry);
+  job.geometry.dtype == DType::kFloat64 ? run_phases<double>(job, tiling, stream, scratch)
+                                        : run_phases<float>(job, tiling, stream, scratch);
 }
 
 }  // namespace
@@ -82,6 +92,7 @@ void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
 }
 
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
+  if (job.geometry.channels == 0) return add_up_shared_slope(job, stream);  // which is then zero
   run_in_precision(job, stream, scratch);
 }
 

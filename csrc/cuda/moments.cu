@@ -1,44 +1,17 @@
-// The reduce phase of forward: each block's mean and scatter, summed in float64 around a pivot.
-#include "core/moments.h"
-#include "cuda/order.cuh"
+// The reduce phase of forward as a launch of its own: a partial sum for each block and channel.
+#include "cuda/moments.cuh"
 #include "cuda/phases.h"
 
 namespace complexnorm::cuda {
 
-// A block shares its pivot, so its threads' sums simply add.
-struct CountedSums {
-  double count;
-  OffsetSums<double> offsets;
-};
-
-CN_DEVICE CountedSums merge(const CountedSums& a, const CountedSums& b) {
-  return {a.count + b.count,
-          {a.offsets.first + b.offsets.first, a.offsets.second + b.offsets.second}};
-}
-
 template <class Order>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     moments_kernel(const Wave wave, const View input, Moments* sums) {
-  using F = typename Order::Format;
-  Order order(wave, blockIdx.x);
-  const Operand<F> x = order.operand(input);
-  const Vec2<double> pivot = cast<double>(x.sample_of_first_row(order.pivot()));
-  OffsetSums<double> offsets{};
-  int64_t count = 0;
-  for_each_pack(order, x, {x}, [&](const Place& place, const auto& samples) {
-    count += __popc(place.owned);
-    CN_UNROLL
-    for (int i = 0; i < F::kPack; ++i) {
-      if (contains(place.owned, i))
-        accumulate(offsets, cast<double>(F::decode(samples[0][i])) - pivot);
-    }
-  });
-  __shared__ CountedSums cells[kThreads];
-  const CountedSums total = merge_across_block({double(count), offsets}, order.width(), cells);
-  if (!order.reports()) return;
-  // The last block of a channel may hold nothing but a plane's spare pack.
-  sums[order.sum_index()] =
-      total.count > 0 ? to_moments(total.offsets, pivot, total.count) : Moments{};
+  const Order order(wave, blockIdx.x);
+  // In shared memory, as two passes over 16-bit columns leave no register for it.
+  const int64_t& index = make_per_channel(order, [&](int64_t) { return order.sum_index(); });
+  const Moments total = reduce_moments(order, input);
+  if (order.reports()) sums[index] = total;
 }
 
 template <class Real>

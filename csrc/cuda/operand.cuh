@@ -35,14 +35,32 @@ class Operand {
   // `corner` counts scalars.
   CN_DEVICE Operand(const View& view, int64_t corner) : view_(view), corner_(corner) {}
 
-  // Samples outside the mask are not touched. They read as zeros, as does an absent tensor.
-  CN_DEVICE typename F::Packed load(const Place& place) const {
-    typename F::Packed packed;
+  // A load has two steps, which PackReader keeps apart. The first takes the vectors that are whole
+  // and aligned, and leaves zeros for the rest, as it does for an absent tensor.
+  CN_DEVICE typename F::Packed load_vectors(const Place& place) const {
+    typename F::Packed packed{};
     CN_UNROLL
     for (int part = 0; part < F::kVectors; ++part) {
-      packed[part] = load_vector(address(part, place.row, place.start), view_ ? place.stored : 0);
+      const Stored* const first = address(part, place.row, place.start);
+      if (is_whole_vector(first, readable(place)))
+        packed[part] = *reinterpret_cast<const uint4*>(first);
     }
     return packed;
+  }
+
+  CN_DEVICE bool needs_scalars(const Place& place) const {
+    Mask left = 0;
+    CN_UNROLL
+    for (int part = 0; part < F::kVectors; ++part) left |= left_for_scalars(part, place);
+    return left != 0;
+  }
+
+  // The second step fills in the other vectors. Samples outside the mask are not touched.
+  CN_DEVICE void load_scalars(const Place& place, typename F::Packed& packed) const {
+    CN_UNROLL
+    for (int part = 0; part < F::kVectors; ++part) {
+      fill_in(packed[part], address(part, place.row, place.start), left_for_scalars(part, place));
+    }
   }
 
   CN_DEVICE void store(const Place& place, const typename F::Packed& packed) const {
@@ -75,14 +93,32 @@ class Operand {
     return mask == (1u << F::kPack) - 1 && reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
   }
 
-  static CN_DEVICE uint4 load_vector(const Stored* address, Mask mask) {
-    if (is_whole_vector(address, mask)) return *reinterpret_cast<const uint4*>(address);
-    Scalars scalars{};
-    CN_UNROLL
-    for (int i = 0; i < F::kScalars; ++i) {
-      if (contains(mask, i / F::kStep)) scalars[i] = address[i];
+  CN_DEVICE Mask readable(const Place& place) const { return view_ ? place.stored : 0; }
+
+  CN_DEVICE Mask left_for_scalars(int part, const Place& place) const {
+    const Mask mask = readable(place);
+    return is_whole_vector(address(part, place.row, place.start), mask) ? 0 : mask;
+  }
+
+  // `vector` must be zero wherever `mask` is set.
+  static CN_DEVICE void fill_in(uint4& vector, const Stored* address, Mask mask) {
+    if constexpr (sizeof(Stored) == 2) {
+      // Each number gets a register of its own. Two that shared one would wait for each other.
+      Array<uint32_t, F::kScalars> bits{};
+      CN_UNROLL
+      for (int i = 0; i < F::kScalars; ++i) {
+        if (contains(mask, i / F::kStep)) bits[i] = address[i].bits;
+      }
+      const auto word = [&](int i) { return bits[2 * i] | bits[2 * i + 1] << 16; };
+      vector = {vector.x | word(0), vector.y | word(1), vector.z | word(2), vector.w | word(3)};
+    } else {
+      auto scalars = bit_cast<Scalars>(vector);
+      CN_UNROLL
+      for (int i = 0; i < F::kScalars; ++i) {
+        if (contains(mask, i / F::kStep)) scalars[i] = address[i];
+      }
+      vector = bit_cast<uint4>(scalars);
     }
-    return bit_cast<uint4>(scalars);
   }
 
   static CN_DEVICE void store_vector(Stored* address, Mask mask, const uint4& vector) {

@@ -1,4 +1,4 @@
-// The three phases of each direction. Each is one launch, for the channels of a wave.
+// The launches of each direction, each for the channels of a wave.
 // Real is double for float64 data and otherwise float. `sums` and `maps` are the wave's scratch.
 #pragma once
 
@@ -8,6 +8,15 @@
 #include "cuda/tiling.h"
 
 namespace complexnorm::cuda {
+
+// What one pass of backward reads beside the gradient. The view is absent if that is nothing.
+struct SavedView {
+  SavedView(const BackwardJob& job, Saved kind)
+      : kind(kind), view(kind == Saved::kNothing ? View{} : job.saved) {}
+
+  Saved kind;
+  View view;
+};
 
 // moments.cu, gradient_sums.cu
 template <class Real>
@@ -25,12 +34,22 @@ template <class Real>
 void finish(const Wave& wave, const BackwardJob& job, const GradientSums<double>* sums,
             BackwardMap<Real>* maps, cudaStream_t stream);
 
-// apply.cu
+// apply.cu. The last wave of a backward also adds up the gradient of a shared slope.
 template <class Real>
 void apply(const Wave& wave, const ForwardJob& job, const ForwardMap<Real>* maps,
            cudaStream_t stream);
 template <class Real>
 void apply(const Wave& wave, const BackwardJob& job, const BackwardMap<Real>* maps,
            cudaStream_t stream);
+
+// fused_forward.cu, fused_backward.cu: all three phases, if the tiling is_fused(). A backward must
+// have a grad_input.
+template <class Real>
+void run_fused(const Wave& wave, const ForwardJob& job, cudaStream_t stream);
+template <class Real>
+void run_fused(const Wave& wave, const BackwardJob& job, cudaStream_t stream);
+
+// all_channels.cu: for a backward that no apply launch ends. It does nothing without such a slope.
+void add_up_shared_slope(const BackwardJob& job, cudaStream_t stream);
 
 }  // namespace complexnorm::cuda

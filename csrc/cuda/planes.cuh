@@ -39,6 +39,7 @@ class Planes {
   CN_DEVICE int width() const { return 1; }
   CN_DEVICE bool reports() const { return threadIdx.x == 0; }
   CN_DEVICE int64_t sum_index() const { return wave_.sum_index(channel(), split_); }
+  CN_DEVICE int slot() const { return 0; }
   CN_DEVICE int pivot() const { return smaller(0, end_ - 1); }
 
   CN_DEVICE Operand<F> operand(const View& view) const {

@@ -9,12 +9,18 @@ namespace {
 constexpr int64_t kLeastPlane = 16;
 static_assert(kLeastPlane <= kShortPlane, "columns order needs adjacent planes");
 
-// The largest cards hold about 600 of these blocks at a time.
-constexpr int64_t kBlocksWanted = 1024;
+// The largest cards hold about 600 of these blocks at a time. A large tensor gets two rounds of
+// them, and one of middle size gets smaller blocks until they make one round.
+constexpr int64_t kBlocksWanted = 1024, kBlocksToFillCard = 512;
 
-// The packs that a thread should take, at least, to be worth its block's reduction. A block of
-// columns has a partial sum and coefficients for each, which this keeps to 3% of its traffic.
-constexpr int64_t kLeastPlaneSteps = 8, kLeastColumnSteps = 16;
+// The packs of planes that a thread should take to be worth its block's reduction, and the fewest
+// that it gets in order to fill the card.
+constexpr int64_t kGoodPlaneSteps = 8, kLeastPlaneSteps = 2;
+
+// A block of columns has a partial sum and coefficients for each. With so many bytes of each
+// column, they are 3% of its traffic. So the card is filled with narrower blocks and not with
+// shorter ones, down to two memory sectors of a row.
+constexpr int64_t kLeastColumnBytes = 2048, kLeastRowBytes = 64;
 
 // So that 256 KiB of scratch hold a channel.
 constexpr int64_t kMostSumsPerChannel = 4096;
@@ -22,9 +28,10 @@ constexpr int64_t kMostSumsPerChannel = 4096;
 // In rows or packs. It leaves room in an int for the steps that a thread takes past the end.
 constexpr int64_t kLongestSide = 1 << 26;
 
-// How many blocks should share a channel or column, if each is to have `least` of its `units`.
-int64_t splits_wanted(int64_t blocks_across, int64_t units, int64_t least) {
-  return std::max<int64_t>(1, std::min(ceil_div(kBlocksWanted, blocks_across), units / least));
+// How many blocks should share a channel or column to make `blocks` in all, if each is to have
+// `least` of its `units`.
+int64_t splits_for(int64_t blocks, int64_t blocks_across, int64_t units, int64_t least) {
+  return std::max<int64_t>(1, std::min(ceil_div(blocks, blocks_across), units / least));
 }
 
 }  // namespace
@@ -40,12 +47,22 @@ Tiling::Tiling(const Geometry& geometry)
   sums_per_channel = splits * (by_columns ? geometry.inner : 1);
 }
 
+// In a fused block, most threads wait while a few run the algebra. With many rounds of blocks those
+// waits would add up, whereas the finish kernel runs the algebra of all channels side by side.
+bool Tiling::is_fused() const {
+  return sums_per_channel == 1 && ceil_div(geometry.channels, width) <= kBlocksToFillCard;
+}
+
 void Tiling::cut_planes() {
   const int64_t inner = geometry.inner, outer = geometry.outer;
   // Enough to cover a plane wherever it starts.
   const int64_t plane_packs = inner % pack == 0 ? inner / pack : ceil_div(inner + pack - 1, pack);
-  const int64_t splits =
-      splits_wanted(geometry.channels, outer * plane_packs, kLeastPlaneSteps * kThreads);
+  const auto splits_with = [&](int64_t blocks, int64_t steps) {
+    return splits_for(blocks, geometry.channels, outer * plane_packs, steps * kThreads);
+  };
+  int64_t splits = splits_with(kBlocksWanted, kGoodPlaneSteps);
+  // A small channel stays whole, as one launch saves it more than further blocks would.
+  if (splits > 1) splits = std::max(splits, splits_with(kBlocksToFillCard, kLeastPlaneSteps));
   cut_rows(splits);
   const int64_t even_share = ceil_div(plane_packs, std::max<int64_t>(1, splits / outer));
   block_packs =
@@ -56,10 +73,16 @@ void Tiling::cut_planes() {
 void Tiling::cut_columns() {
   const int64_t columns = geometry.channels * geometry.inner;
   width = std::max(pack, power_of_two_at_least(columns, kWarpSize));
+  const int64_t least_rows = kLeastColumnBytes / (2 * size_of(geometry.dtype));
+  const int64_t splits =
+      std::min(kMostSumsPerChannel / geometry.inner,
+               splits_for(kBlocksWanted, ceil_div(columns, width), geometry.outer, least_rows));
+  const int least_width = pack * kLeastRowBytes / kVectorBytes;
+  while (width > least_width && ceil_div(columns, width / 2) * splits <= kBlocksToFillCard) {
+    width /= 2;
+  }
   block_packs = width / pack;
-  cut_rows(std::min(kMostSumsPerChannel / geometry.inner,
-                    splits_wanted(ceil_div(columns, width), geometry.outer,
-                                  kLeastColumnSteps * kThreads / block_packs)));
+  cut_rows(splits);
 }
 
 void Tiling::cut_rows(int64_t splits) {

@@ -20,6 +20,9 @@ constexpr int kVectorBytes = 16;
 struct Tiling {
   explicit Tiling(const Geometry& geometry);
 
+  // Whether one launch should run all three phases. Each block then holds whole channels.
+  bool is_fused() const;
+
   Geometry geometry;
   bool by_columns;
   int pack;  // samples in a pack
@@ -43,6 +46,8 @@ struct Tiling {
 struct Wave {
   Tiling tiling;
   int64_t first, count;
+
+  bool is_last() const { return first + count == tiling.geometry.channels; }
 
   CN_INLINE int64_t first_column() const { return first * tiling.geometry.inner; }
   CN_INLINE int64_t end_column() const { return (first + count) * tiling.geometry.inner; }

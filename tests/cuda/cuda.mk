@@ -30,7 +30,8 @@ test-cuda: cuda-tools
 		tests/cuda/test_binary.py tests/cuda/test_machine_code.py
 	$(CUDA_RUN) -m tests.cuda.emulation build/emulated
 	$(ON_EMULATOR) $(ARGS) \
-		tests/cuda/test_emulator.py tests/cuda/test_traffic.py $(KERNEL_TESTS)
+		tests/cuda/test_emulator.py tests/cuda/test_traffic.py tests/cuda/test_mutations.py \
+		$(KERNEL_TESTS)
 
 test-full: test-cuda-full
 test-cuda-full: test-cuda

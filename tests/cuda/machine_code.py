@@ -15,12 +15,20 @@ class Instruction(NamedTuple):
     address: int
     opcode: str  # with its modifiers, such as LDG.E.128
     operands: str
+    # A load marks one of six scoreboards until its data has arrived. An instruction that needs the
+    # data, or the register, waits for that scoreboard and so for every load that has marked it.
+    marks: set[int]
+    waits_for: set[int]
 
 
 class Kernel(NamedTuple):
     name: str
     resources: dict[str, int]  # REG, STACK, SHARED, LOCAL
     instructions: list[Instruction]
+
+    @property
+    def template(self):
+        return self.name.split("<")[0]
 
     def loops(self):
         """The instructions from the target of each backward branch to that branch."""
@@ -30,6 +38,18 @@ class Kernel(NamedTuple):
                 span = range(int(target[0], 16), branch.address)
                 if span:
                     yield [i for i in self.instructions if i.address in span]
+
+
+def vector_loads_before_a_wait(instructions):
+    """How many 128-bit loads are issued before the first wait for any load or for other warps."""
+    issued, pending = 0, set()
+    for instruction in instructions:
+        if instruction.waits_for & pending or instruction.opcode.startswith("BAR"):
+            break
+        if instruction.opcode.startswith("LDG"):
+            pending |= instruction.marks
+            issued += instruction.opcode.startswith("LDG.E.128")
+    return issued
 
 
 def cuobjdump(*arguments):
@@ -58,5 +78,15 @@ def _shorten(name):
 
 
 def _instructions(body):
-    rows = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)\s*(.*?)\s*;", body)
-    return [Instruction(int(address, 16), *rest) for address, *rest in rows]
+    """Each has two lines, which end in the low and the high 64 bits of its encoding."""
+    text = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)\s*(.*?)\s*;"
+    rows = re.findall(text + r".*\n\s*/\* (0x[0-9a-f]{16}) \*/", body)
+    return [
+        Instruction(int(address, 16), opcode, operands, *_scoreboards(int(high, 16)))
+        for address, opcode, operands, high in rows
+    ]
+
+
+def _scoreboards(high):
+    marked, waited = high >> 46 & 0b111, high >> 52 & 0b111111
+    return {marked} - {0b111}, {board for board in range(6) if waited >> board & 1}

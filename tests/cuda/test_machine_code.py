@@ -1,18 +1,24 @@
 """The compiled kernels have the shape that reaching the memory roofline needs."""
 
+import itertools
+
 import pytest
 
 from complexnorm._kernels import loader
 
 from . import machine_code
+from .machine_code import vector_loads_before_a_wait
 
-# For each pass: whether it stores samples.
+# For each kernel that walks the samples: whether it reduces them, and whether it stores them.
 PASSES = {
-    "moments_kernel": False,
-    "gradient_sums_kernel": False,
-    "forward_kernel": True,
-    "backward_kernel": True,
+    "moments_kernel": (True, False),
+    "gradient_sums_kernel": (True, False),
+    "forward_kernel": (False, True),
+    "backward_kernel": (False, True),
+    "fused_forward_kernel": (True, True),
+    "fused_backward_kernel": (True, True),
 }
+FLOAT64 = ("DFMA", "DADD", "DMUL", "F2F.F64")
 
 # Of a multiprocessor. Registers are granted to a thread in eights, and each block also takes 1 KiB
 # of shared memory for the system.
@@ -32,18 +38,28 @@ def kernels(architecture):
 
 @pytest.fixture(scope="module")
 def passes(kernels):
-    """Each pass over memory, with its hot loop: the one that loads the most."""
+    """Each kernel that walks the samples, with its hot loops: those that load vectors."""
     found = [
-        (kernel, max(kernel.loops(), key=lambda loop: count(loop, "LDG")))
+        (kernel, [loop for loop in kernel.loops() if count(loop, "LDG.E.128")])
         for kernel in kernels
-        if kernel.name.split("<")[0] in PASSES
+        if "Format<" in kernel.name
     ]
-    assert len(found) == len(PASSES) * 2 * 8  # in both orders and every format
+    assert {kernel.template for kernel, _ in found} == set(PASSES)
+    for kernel, loops in found:
+        assert len(loops) >= sum(PASSES[kernel.template]), kernel.name
     return found
 
 
 def count(instructions, *prefixes):
     return sum(instruction.opcode.startswith(prefixes) for instruction in instructions)
+
+
+def from_first_vector_load(instructions):
+    return list(itertools.dropwhile(lambda i: not i.opcode.startswith("LDG.E.128"), instructions))
+
+
+def least_in_flight(kernel):
+    return 4 if "<float" in kernel.name else 2
 
 
 def test_no_kernel_spills_or_uses_local_memory(kernels):
@@ -63,29 +79,59 @@ def test_registers_and_shared_memory_allow_half_occupancy(kernels, architecture)
         by_registers = REGISTERS // (registers * BLOCK)
         by_shared_memory = SHARED_BYTES[architecture] // (kernel.resources["SHARED"] + 1024)
         # The float64 algebra would rather not spill, and is in kernels that have few blocks.
-        least = 1 / 4 if kernel.name.startswith("finish_") else 1 / 2
+        least = (
+            1 / 4
+            if kernel.name.startswith(("finish_forward", "finish_backward", "fused_"))
+            else 1 / 2
+        )
         assert min(by_registers, by_shared_memory) * BLOCK >= least * THREADS, kernel.name
 
 
-def test_hot_loops_keep_several_128_bit_loads_in_flight_and_store_128_bits(passes):
-    for kernel, loop in passes:
-        assert count(loop, "LDG.E.128") >= (4 if "<float" in kernel.name else 2), kernel.name
-        assert bool(count(loop, "STG.E.128")) == PASSES[kernel.name.split("<")[0]], kernel.name
+def test_hot_loops_store_128_bits_and_neither_divide_nor_wait_for_other_warps(passes):
+    for kernel, loops in passes:
+        _, stores = PASSES[kernel.template]
+        assert any(count(loop, "STG.E.128") for loop in loops) == stores, kernel.name
+        assert not any(count(loop, "MUFU", "BAR") for loop in loops), kernel.name
 
 
-def test_hot_loops_neither_divide_nor_wait_for_other_warps(passes):
-    for kernel, loop in passes:
-        assert count(loop, "MUFU", "BAR") == 0, kernel.name
+def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
+    for kernel, loops in passes:
+        in_flight = [vector_loads_before_a_wait(from_first_vector_load(loop)) for loop in loops]
+        assert in_flight == [count(loop, "LDG.E.128") for loop in loops], kernel.name
+        assert max(in_flight) >= least_in_flight(kernel), kernel.name
+
+
+def test_first_loads_do_not_wait_for_coefficients(passes):
+    for kernel, _ in passes:
+        code = kernel.instructions
+        if kernel.template in ("gradient_sums_kernel", "fused_backward_kernel"):
+            # The first warp derives the recovery before it loads. The others branch past that.
+            rest = from_first_vector_load(code)
+            assert count(code, "BAR") == count(rest, "BAR"), kernel.name
+            code = rest
+        assert vector_loads_before_a_wait(code) >= least_in_flight(kernel), kernel.name
 
 
 def test_applying_to_narrower_data_needs_no_float64(passes):
-    for kernel, _ in passes:
-        if PASSES[kernel.name.split("<")[0]]:
-            uses_float64 = count(kernel.instructions, "DFMA", "DADD", "DMUL", "F2F.F64") > 0
-            assert uses_float64 == ("double" in kernel.name), kernel.name
+    for kernel, loops in passes:
+        for loop in loops:
+            if count(loop, "STG.E.128"):
+                assert bool(count(loop, *FLOAT64)) == ("double" in kernel.name), kernel.name
+
+
+def test_first_pass_over_16_bit_data_uses_float64_only_to_flush(passes):
+    """A flush widens and adds each of five sums. test_traffic.py shows when a second pass runs."""
+    for kernel, loops in passes:
+        if kernel.template in ("moments_kernel", "fused_forward_kernel") and "16" in kernel.name:
+            reducing = [loop for loop in loops if not count(loop, "STG")]
+            first, second = sorted(reducing, key=lambda loop: count(loop, *FLOAT64))
+            assert count(first, "FFMA") >= 3 * 8, kernel.name  # three for each sample
+            assert count(first, *FLOAT64) <= 2 * 5, kernel.name
+            assert count(second, "DFMA") > 0, kernel.name
 
 
 def test_reductions_go_through_warp_shuffles(passes):
-    for kernel, _ in passes:
-        if not PASSES[kernel.name.split("<")[0]]:
-            assert count(kernel.instructions, "SHFL") >= 12, kernel.name
+    for kernel, loops in passes:
+        reduces, _ = PASSES[kernel.template]
+        transposing = sum(count(loop, "SHFL") for loop in loops)
+        assert not reduces or count(kernel.instructions, "SHFL") > transposing, kernel.name

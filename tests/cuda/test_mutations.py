@@ -11,16 +11,15 @@ import pytest
 
 from . import emulation
 
-pytestmark = pytest.mark.slow
-
 CSRC = emulation.ROOT / "csrc"
 FOLDER = emulation.ROOT / "build/mutant"
 
 # File, code, what it becomes.
 BARRIERS = [
-    (path.name, "__syncthreads();", "")
+    (path.name, code, mutated)
     for path in sorted(CSRC.glob("cuda/*"))
-    if "__syncthreads" in path.read_text()
+    for code, mutated in [("__syncthreads();", ""), ("__syncthreads_or(", "bool(")]
+    if code in path.read_text()
 ]
 BOUNDS = [
     ("planes.cuh", "end_ - start)", "end_ - start + 1)"),
@@ -36,6 +35,14 @@ BOUNDS = [
     ("finish.cu", "channel < wave.first + wave.count", "channel <= wave.first + wave.count"),
     ("finish.cu", "k < per_channel", "k <= per_channel"),
     ("all_channels.cu", "c < channels", "c <= channels"),
+    ("shared_slope.cuh", "c < channels", "c <= channels"),
+    ("moments.cuh", "if (first.is_accurate) return", "if (false) return"),
+]
+# Each occurrence is a mutant of its own, given by its offset in the file.
+MUTANTS = [
+    (name, match.start(), code, mutated)
+    for name, code, mutated in BARRIERS + BOUNDS
+    for match in re.finditer(re.escape(code), (CSRC / "cuda" / name).read_text())
 ]
 
 
@@ -66,17 +73,24 @@ def run_tests_on_copy(mutate):
     )
 
 
+def test_no_bound_or_barrier_escapes_mutation():
+    assert {(name, code) for name, code, _ in BOUNDS} <= {(m[0], m[2]) for m in MUTANTS}
+    barriers = sum(path.read_text().count("__sync") for path in CSRC.glob("cuda/*"))
+    assert barriers == sum("__sync" in code for _, _, code, _ in MUTANTS)
+
+
+@pytest.mark.slow
 def test_a_copy_without_mutation_passes():
     result = run_tests_on_copy(lambda folder: None)
     assert result.returncode == pytest.ExitCode.OK, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(("name", "code", "mutated"), BARRIERS + BOUNDS)
-def test_mutant_is_caught(name, code, mutated):
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "offset", "code", "mutated"), MUTANTS)
+def test_mutant_is_caught(name, offset, code, mutated):
     def mutate(folder):
         text = (folder / name).read_text()
-        assert text.count(code) == 1
-        (folder / name).write_text(text.replace(code, mutated))
+        (folder / name).write_text(text[:offset] + mutated + text[offset + len(code) :])
 
     result = run_tests_on_copy(mutate)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr

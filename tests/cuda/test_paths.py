@@ -7,16 +7,18 @@ import pytest
 import torch
 
 import complexnorm as cn
+from complexnorm import ops
 from complexnorm._core.call import Gradients
 from complexnorm._kernels import launch
 from tests.kernels.test_layouts import check_against_oracle
 from tests.support import binding, oracle
-from tests.support.forms import map_parts, parts_of, to_complex
+from tests.support.forms import map_parts, parts_of, to_complex, to_form
 
 from .formats import every_format, prepare_step, sample
 
-# A pack has 1 to 8 samples. A block has 256 threads, which take at least 8 packs each of planes,
-# or 16 each of at most 32 columns. Planes start at 16 samples.
+# A pack has 1 to 8 samples, and a block has 256 threads. Planes start at 16 samples. A channel is
+# split among blocks from 4096 packs of planes or 4 KiB of a column on; below that, and if its
+# planes are not tiny, one launch runs all phases.
 SHAPES = {
     "aligned planes": (3, 2, 64),
     "odd planes": (9, 3, 257),
@@ -69,7 +71,7 @@ def check_shifted(shape, form, dtype, device, scalars):
 
 @pytest.mark.sanitized
 @every_format
-@pytest.mark.parametrize("shape", [(3, 2, 64), (3, 2, 67), (20, 16)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 2, 64), (3, 2, 67), (20, 16), (20, 8, 2)], ids=str)
 def test_tensors_may_start_at_any_distance_from_a_vector_boundary(shape, form, dtype, device):
     for scalars in range(16 // dtype.itemsize):
         check_shifted(shape, form, dtype, device, scalars)
@@ -81,8 +83,8 @@ def test_tensors_may_start_at_any_distance_from_a_vector_boundary(shape, form, d
 
 
 def test_a_block_may_hold_nothing_but_a_spare_pack(device):
-    # 69 pieces of 2080 packs of 8 samples hold this plane, and the 70th is for a shifted one.
-    shape = (1, 1, 69 * 2080 * 8 - 1)
+    # 17 pieces of 544 packs of 8 samples hold this plane, and the 18th is for a shifted one.
+    shape = (1, 1, 17 * 544 * 8 - 1)
     x, g = (sample(shape, device, "pair", torch.bfloat16, seed) for seed in (0, 1))
     check_against_oracle(x, g, "pair", torch.bfloat16, training=True)
 
@@ -149,9 +151,20 @@ def test_more_samples_in_a_channel_than_32_bits_can_count(device):
     oracle.assert_close(moments[0, 3:] / moments[0, 0], cov.flatten()[[0, 1, 3]], torch.float64)
 
 
+def check_waves_give_the_same_bits(step, channels, wave):
+    cn.scratch.reset_peak()
+    expected = step()
+    per_channel = cn.scratch.stats()["peak"] // channels
+    assert per_channel > 0  # a call without scratch has no waves
+    cn.scratch.set_limit(wave * per_channel)
+    torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
 @every_format
 @pytest.mark.parametrize(
-    ("shape", "wave"), [((5, 7, 67), 3), ((40, 5), 1), ((1030, 37), 17), ((40, 11, 3), 3)], ids=str
+    ("shape", "wave"),
+    [((1, 3, 32771), 2), ((1030, 5), 1), ((1030, 37), 17), ((40, 11, 3), 3)],
+    ids=str,
 )
 def test_waves_of_any_number_of_channels_give_the_same_bits(shape, wave, form, dtype, device):
     def step():
@@ -161,11 +174,47 @@ def test_waves_of_any_number_of_channels_give_the_same_bits(shape, wave, form, d
         y = forward()
         return y, backward(y)
 
-    cn.scratch.reset_peak()
-    expected = step()
-    per_channel = cn.scratch.stats()["peak"] // shape[1]
-    cn.scratch.set_limit(wave * per_channel)
-    torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+    check_waves_give_the_same_bits(step, shape[1], wave)
+
+
+@pytest.mark.parametrize("wave", [1, 3])
+def test_a_column_that_needs_float64_does_not_change_its_neighbours(wave, device):
+    z = oracle.sample((1030, 8), device)
+    z[:, 4] = z[:, 4].real * (100 + 70j)
+    x = to_form(z, "last", torch.float16)
+    check_waves_give_the_same_bits(lambda: binding.moments(x, "last"), 8, wave)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("slope_shape", [(), (1,), (300,)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 300), (5, 300, 2), (0, 300)], ids=str)
+def test_kernels_give_the_slopes_gradient_in_its_own_shape_and_dtype(
+    shape, slope_shape, dtype, device
+):
+    x, g = (oracle.sample(shape, device, torch.complex128, seed) for seed in (0, 1))
+    slope = torch.full(slope_shape, 0.25, dtype=dtype, device=device)
+    call = binding.call(x)
+    call.slope = (slope,)
+    binding.forward(call, torch.empty_like(x))
+    negative_parts = torch.view_as_real(oracle.batch_norm(x) if x.numel() else x).clamp(max=0)
+    terms = (negative_parts * torch.view_as_real(g)).transpose(0, 1).flatten(1).sum(1)
+    for dx in [(), (torch.empty_like(x),)]:
+        found = torch.full_like(slope, torch.nan)
+        binding.backward(call, g, Gradients(input=dx, slope=(found,)))
+        oracle.assert_close(found, terms.sum_to_size(slope_shape), dtype)
+
+
+def test_a_shared_slopes_gradient_has_the_same_bits_in_waves(device):
+    x, g = (oracle.sample((5, 300, 2), device, torch.complex128, seed) for seed in (0, 1))
+    slope = torch.tensor([0.25], dtype=torch.float64, device=device, requires_grad=True)
+
+    def step():
+        y = ops.complex_batch_norm(
+            x.requires_grad_(), None, None, training=True, negative_slope=slope
+        )
+        return torch.autograd.grad(y, (x, slope), g)
+
+    check_waves_give_the_same_bits(step, 300, 47)
 
 
 @pytest.mark.sanitized

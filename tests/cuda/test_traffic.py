@@ -3,19 +3,27 @@
 import collections
 import itertools
 import math
+import re
 import subprocess
+from functools import partial
 
 import pytest
 import torch
 
 import complexnorm as cn
 from complexnorm._kernels import loader
+from tests.support import binding, oracle
+from tests.support.forms import as_leaf, parts_of, to_form
 
 from . import test_paths
 from .emulation import launches_of
-from .formats import FORMATS, every_format, prepare_step
+from .formats import FORMATS, every_format, prepare_step, sample
 
 SHAPES = {"planes": (4, 3, 257, 65), "narrow planes": (64, 8, 3, 12), "columns": (2048, 64)}
+# Channels that several blocks share, and channels that fit in one.
+SPLIT, WHOLE = (2, 3, 128, 65), (2, 3, 8, 8)
+MULTIPROCESSORS = 132  # of an H100
+WITHOUT_LAUNCH = r"aten::(empty|new_empty|detach|view|as_strided)"
 
 
 def launches_each_way(*arguments, **options):
@@ -69,7 +77,87 @@ def test_samples_move_in_whole_vectors_even_in_odd_planes(name, form, dtype):
 def test_few_channels_and_many_both_fill_a_large_card(shape):
     norm = cn.ComplexBatchNorm(shape[1]).eval()
     _, launches = launches_of(lambda: norm(torch.zeros(shape, dtype=torch.complex64)))
-    assert launches[-1].blocks >= 132  # the multiprocessors of an H100
+    assert launches[-1].blocks >= 3 * MULTIPROCESSORS
+
+
+@pytest.mark.parametrize(
+    ("shape", "form", "dtype", "per_multiprocessor"),
+    [
+        ((4, 32, 257, 65), "pair", torch.bfloat16, 3),
+        ((4, 8, 257, 65), "last", torch.float32, 3),
+        ((8192, 64), "last", torch.float32, 1.9),
+    ],
+    ids=str,
+)
+def test_layers_of_middle_size_get_smaller_blocks(shape, form, dtype, per_multiprocessor):
+    x = to_form(torch.zeros(shape, dtype=torch.complex64), form, dtype)
+    _, launches = launches_of(lambda: binding.moments(x, form))
+    assert launches[0].blocks >= per_multiprocessor * MULTIPROCESSORS
+
+
+@pytest.mark.parametrize("form", ["last", "pair"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_only_blocks_that_float32_cannot_serve_are_read_again(form, dtype):
+    shape = (2, 4, 2048)
+    z = oracle.sample(shape)
+    for hard_channels in range(3):
+        z[:, :hard_channels] = z[:, :hard_channels].real * (1 + 1j)
+        _, launches = launches_of(partial(binding.moments, to_form(z, form, dtype), form))
+        assert tensor_sizes(launches, shape, dtype) == pytest.approx(1 + hard_channels / 4, 0.02)
+
+
+@every_format
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(2, 16, 8, 8), (2, 3, 65, 17), (64, 45)], ids=str)
+def test_blocks_that_hold_whole_channels_need_one_launch_and_no_scratch(
+    shape, training, form, dtype
+):
+    cn.scratch.reset_peak()
+    both = launches_each_way(shape, "cpu", form, dtype, training=training, negative_slope=0.25)
+    assert [len(launches) for launches in both] == [1, 1]
+    assert cn.scratch.stats()["peak"] == 0
+
+
+def launches_in_a_step(layer, form, shape):
+    """Ours, and the ops of torch's that would be launches too on a GPU."""
+    x, g = (sample(shape, "cpu", form, torch.float32, seed) for seed in (0, 1))
+    inputs = parts_of(as_leaf(x))
+
+    def step():
+        torch.autograd.grad(layer(*inputs), (*inputs, *layer.parameters()), parts_of(g))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        _, ours = launches_of(step)
+    names = (event.name for event in profile.events() if event.name.startswith("aten::"))
+    return len(ours), [name for name in names if not re.match(WITHOUT_LAUNCH, name)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "slopes", "expected"),
+    [(SPLIT, 3, 6), (SPLIT, 1, 6), (WHOLE, 3, 2), (WHOLE, 1, 3)],
+    ids=str,
+)
+def test_prelu_adds_a_launch_only_to_sum_a_shared_slope_after_a_fused_kernel(
+    shape, slopes, expected
+):
+    norm = cn.ComplexBatchNorm(3, activation=torch.nn.PReLU(slopes))
+    assert launches_in_a_step(norm, "complex", shape) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "features"),
+    [
+        ("se_dcunet", "pair", 3),
+        ("complexpytorch", "complex", 3),
+        ("torchcvnn", "complex", 3),
+        ("frcrn", "last", 3),
+        ("dccrn", "halves", 6),
+    ],
+)
+@pytest.mark.parametrize(("shape", "expected"), [(SPLIT, 6), (WHOLE, 2)], ids=str)
+def test_drop_ins_add_no_launch(shape, expected, name, form, features):
+    layer = cn.compat.drop_in(name, num_features=features)
+    assert launches_in_a_step(layer, form, shape) == (expected, [])
 
 
 def compiled_kernels():
@@ -86,9 +174,12 @@ def compiled_kernels():
 
 def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
     def run_tests():
-        for (form, dtype), shape in itertools.product(FORMATS, [(3, 2, 64), (20, 16)]):
+        shapes = [(3, 2, 64), (20, 16), (2, 1, 16384), (20, 8, 2)]
+        for (form, dtype), shape in itertools.product(FORMATS, shapes):
             for scalars in (0, 1):
                 test_paths.check_shifted(shape, form, dtype, "cpu", scalars)
+        norm = cn.ComplexBatchNorm(3, momentum=None, activation=torch.nn.PReLU())
+        norm(oracle.sample(WHOLE)).abs().sum().backward()
         test_paths.test_one_singular_weight_among_many_is_found(None, "cpu")
         test_paths.test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
             (9, 3, 67), 2, None, "cpu"
@@ -105,5 +196,6 @@ def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel
         if "forward_kernel" in kernel or "backward_kernel" in kernel:
-            assert aligned.scalar_written == misaligned.vector_written == 0, kernel
-            assert aligned.vector_written == misaligned.scalar_written > 0, kernel
+            statistics = aligned.scalar_written if "fused_forward" in kernel else 0
+            assert aligned.scalar_written - statistics == misaligned.vector_written == 0, kernel
+            assert aligned.vector_written == misaligned.scalar_written - statistics > 0, kernel

@@ -67,7 +67,7 @@ def test_little_is_kept_after_a_call_that_needed_much(device):
 @pytest.mark.parametrize("inplace", [False, True])
 def test_error_states_a_need_that_suffices_and_nothing_is_touched(inplace, device):
     norm = cn.ComplexBatchNorm(3, inplace=inplace, device=device)
-    x = oracle.sample((4, 3, 20), device)
+    x = oracle.sample((4, 3, 2050), device)  # on CUDA, smaller channels need no scratch
     state, original = snapshot(norm), x.clone()
     cn.scratch.set_limit(10)
     with pytest.raises(RuntimeError, match=r"needs \d+ bytes.*limit is 10 bytes") as caught:

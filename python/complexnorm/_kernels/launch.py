@@ -69,8 +69,8 @@ def empty_gradients(call: BackwardCall) -> Gradients:
         gradients.weight = tuple(map(empty_like, call.weight))
     if needs_bias:
         gradients.bias = tuple(map(empty_like, call.bias))
-    if needs_slope:  # for each channel: autograd sums it where the channels share a slope
-        gradients.slope = (call.statistics.new_empty(call.statistics.shape[0]),)
+    if needs_slope:
+        gradients.slope = tuple(map(empty_like, call.slope))
     return gradients
 
 

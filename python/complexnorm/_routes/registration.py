@@ -106,7 +106,10 @@ def _fake_normalize_backward(arguments: Arguments) -> Tensors:
 
 
 def _fake_batch_norm_backward(arguments: Arguments) -> tuple[Any, ...]:
-    gradients = launch.empty_gradients(ops.backward_call_of(arguments))
+    call = ops.backward_call_of(arguments)
+    gradients = launch.empty_gradients(call)
+    if gradients.slope:  # this op gives it in float64 for each channel, even for a shared slope
+        gradients.slope = (call.statistics.new_empty(call.statistics.shape[0]),)
     return ops.results_of_batch_norm_backward(gradients)
 
 

@@ -145,6 +145,8 @@ void launch(const BackwardJob& job, const Device& device) {
   footprint.add(job.grad_weight, Use::kOutput);
   footprint.add(job.grad_bias, Use::kOutput);
   footprint.add(job.grad_slope, Use::kOutput);
+  if (const ChannelArray& total = job.shared_slope.total)
+    footprint.add(total.entries.xx, size_of(total.dtype), Use::kOutput);
   footprint.add_records(job.own_sums, Use::kOutput);
   emulate(job, device, footprint);
 }

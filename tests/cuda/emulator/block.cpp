@@ -20,7 +20,7 @@ struct Stop {
 
 struct Thread {
   Stop stop;
-  uint64_t offered, received;  // by the shuffle that it waits at
+  uint64_t offered, received;  // by the shuffle or barrier that it waits at
   unsigned source_lane;
 };
 
@@ -28,6 +28,7 @@ Fiber fibers[kMaxThreads];
 Thread threads[kMaxThreads];
 const Kernel* running_kernel;
 unsigned running_block, running_thread;
+bool any_vote;  // at the barrier that the block passed last
 std::string failure;
 
 void stop_at(Stop stop) {
@@ -81,6 +82,7 @@ std::string run_block(const Kernel& kernel, unsigned index, unsigned count) {
     }
     if (!stopped_together(0, count)) return "divergent barrier: some threads never reach it";
     if (threads[0].stop.kind == Stop::kExit) return "";
+    any_vote = std::any_of(threads, threads + count, [](const Thread& t) { return t.offered; });
     memory::pass_barrier();
   }
 }
@@ -89,7 +91,11 @@ uint3 thread_index() { return {running_thread, 0, 0}; }
 
 uint3 block_index() { return {running_block, 0, 0}; }
 
-void barrier(int line) { stop_at({Stop::kBarrier, line}); }
+bool barrier(int line, bool vote) {
+  threads[running_thread].offered = vote;
+  stop_at({Stop::kBarrier, line});
+  return any_vote;
+}
 
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int lanes, int line) {
   if (mask != 0xffffffff) fault("shuffle of part of a warp, which is not emulated");

@@ -25,7 +25,7 @@ std::string run_block(const Kernel& kernel, unsigned index, unsigned threads);
 // For device code. The indices never change under a thread's feet, which is what `const` promises.
 [[gnu::const]] uint3 thread_index();
 [[gnu::const]] uint3 block_index();
-void barrier(int line);
+bool barrier(int line, bool vote = false);  // returns whether any thread's vote is true
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int lanes, int line);
 
 // Ends the block from inside one of its threads, before that thread does any harm.

@@ -22,6 +22,7 @@
 #define __popc __builtin_popcount
 #define __byte_perm emulator::permute_bytes
 #define __syncthreads() emulator::barrier(__LINE__)
+#define __syncthreads_or(vote) emulator::barrier(__LINE__, vote)
 #define __shfl_xor_sync(mask, value, lanes) emulator::shuffle(mask, value, lanes, __LINE__)
 #define cudaLaunchKernelEx emulator::launch
 

@@ -1,0 +1,24 @@
+// The gradient of a slope that all channels share.
+#pragma once
+
+#include "core/jobs.h"
+#include "cuda/block.cuh"
+
+namespace complexnorm::cuda {
+
+struct SlopeSum {
+  double value;
+};
+
+CN_DEVICE SlopeSum merge(SlopeSum a, SlopeSum b) { return {a.value + b.value}; }
+
+// One whole block calls it, in a launch after those that finish the channels.
+CN_DEVICE void add_up(const SharedSlopeGradient& gradient, int64_t channels) {
+  SlopeSum sum{};
+  for (int64_t c = threadIdx.x; c < channels; c += kThreads) sum.value += gradient.terms[c];
+  __shared__ SlopeSum cells[kThreads];
+  sum = merge_across_block(sum, 1, cells);
+  if (threadIdx.x == 0) gradient.total.set(OneChannel{0}, sum.value);
+}
+
+}  // namespace complexnorm::cuda
