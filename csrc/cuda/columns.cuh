@@ -50,7 +50,7 @@ class Columns {
   CN_DEVICE bool done() const { return rows_done_ >= rows_; }
 
   CN_DEVICE Place next(const Operand<F>&) {
-    const int row = rows_done_ + threadIdx.x / across();
+    const int row = rows_done_ + row_in_step();
     rows_done_ += wave_.tiling.step_rows;
     return {unsigned(row), start(),
             row < rows_ ? mask_of<F::kPack>(begin_ - start(), end_ - start()) : 0,
@@ -84,9 +84,12 @@ class Columns {
 
   CN_DEVICE int64_t inner() const { return wave_.tiling.geometry.inner; }
   CN_DEVICE unsigned across() const { return wave_.tiling.block_packs; }  // threads in a row
-  CN_DEVICE int row_in_square() const { return threadIdx.x / across() % F::kPack; }
-  CN_DEVICE int start() const { return threadIdx.x % across() * F::kPack; }  // of what it loads
-  CN_DEVICE int column() const { return start() + row_in_square(); }         // that it works on
+  // That is a power of two. Short of registers, nvcc would repeat a division in every round.
+  CN_DEVICE unsigned row_in_step() const { return threadIdx.x >> __popc(across() - 1); }
+  CN_DEVICE unsigned pack_in_row() const { return threadIdx.x & (across() - 1); }
+  CN_DEVICE int row_in_square() const { return row_in_step() % F::kPack; }
+  CN_DEVICE int start() const { return pack_in_row() * F::kPack; }    // of what it loads
+  CN_DEVICE int column() const { return start() + row_in_square(); }  // that it works on
 
   const Wave& wave_;
   const unsigned split_;

@@ -9,8 +9,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     gradient_sums_kernel(const Wave wave, const BackwardJob job, const SavedView saved,
                          GradientSums<double>* sums) {
   const Order order(wave, blockIdx.x);
+  // In shared memory, as columns of float64 leave no register for it.
+  const int64_t& index = make_per_channel(order, [&](int64_t) { return order.sum_index(); });
   const GradientSums<double> total = reduce_gradient(order, job, saved);
-  if (order.reports()) sums[order.sum_index()] = total;
+  if (order.reports()) sums[index] = total;
 }
 
 template <class Real>

@@ -38,12 +38,8 @@ def kernels(architecture):
 
 @pytest.fixture(scope="module")
 def passes(kernels):
-    """Each kernel that walks the samples, with its hot loops: those that load vectors."""
-    found = [
-        (kernel, [loop for loop in kernel.loops() if count(loop, "LDG.E.128")])
-        for kernel in kernels
-        if "Format<" in kernel.name
-    ]
+    """Each kernel that walks the samples, with its hot loops."""
+    found = [(kernel, hot_loops(kernel)) for kernel in kernels if "Format<" in kernel.name]
     assert {kernel.template for kernel, _ in found} == set(PASSES)
     for kernel, loops in found:
         assert len(loops) >= sum(PASSES[kernel.template]), kernel.name
@@ -52,6 +48,18 @@ def passes(kernels):
 
 def count(instructions, *prefixes):
     return sum(instruction.opcode.startswith(prefixes) for instruction in instructions)
+
+
+def hot_loops(kernel):
+    """The loops that load vectors.
+
+    nvcc puts rare paths at a kernel's end. The way back looks like a loop, but overlaps one.
+    """
+    loops = []
+    for loop in kernel.loops():
+        if count(loop, "LDG.E.128") and (not loops or loops[-1][-1].address < loop[0].address):
+            loops.append(loop)
+    return loops
 
 
 def from_first_vector_load(instructions):

@@ -83,7 +83,7 @@ def test_limit_holds_in_a_process_started_later():
     cn.scratch.set_limit(10)
     code = """
         import torch, complexnorm as cn
-        cn.ComplexBatchNorm(3)(torch.randn(4, 3, dtype=torch.complex64))
+        cn.ComplexBatchNorm(3)(torch.randn(600, 3, dtype=torch.complex64))
     """
     assert "limit is 10 bytes" in run_python(code, check=False).stderr
 
