@@ -11,7 +11,14 @@ from .workloads import SIZES_MOVED
 Results = Mapping[Task, Mapping[str, Any]]
 
 # What each of our passes reads and writes, in units of the input's size.
-_SIZES = {"moments_kernel": 1, "forward_kernel": 2, "gradient_sums_kernel": 2, "backward_kernel": 3}
+_SIZES = {
+    "moments_kernel": 1,
+    "forward_kernel": 2,
+    "gradient_sums_kernel": 2,
+    "backward_kernel": 3,
+    "fused_forward_kernel": 3,
+    "fused_backward_kernel": 5,
+}
 
 
 def step_table(results: Results) -> str:
