@@ -13,6 +13,7 @@ from ._layers.batch_norm import (
     SyncComplexBatchNorm,
 )
 from ._routes import registration as _registration
+from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
 
@@ -27,6 +28,7 @@ __all__ = [
     "compat",
     "convert",
     "convert_sync_batchnorm",
+    "for_inference",
     "ops",
     "revert_sync_batchnorm",
     "scratch",

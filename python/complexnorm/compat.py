@@ -1,14 +1,20 @@
 """Drop-in replacements for other libraries' complex batch norms."""
 
+from typing import Any as _Any
+
 from ._drop_ins import children as _children
 from ._drop_ins import layer as _layer
 from ._drop_ins import split as _split
 from ._drop_ins.building import drop_in, names
+from ._layers import fused_activation as _fused_activation
+from ._layers import fusion as _fusion
+from ._routes import invertibility as _invertibility
+from ._tools import inference_layers as _inference
 
 __all__ = ["drop_in", "names"]
 
 # Pickles find the classes under these names, wherever they move. Keep every name for good.
-_PICKLED: dict[str, type] = {
+_PICKLED: dict[str, _Any] = {
     "_DropIn": _layer.DropIn,
     "_ConvertedBatchNorm": _layer.ConvertedBatchNorm,
     "_SplitDropIn": _split.SplitDropIn,
@@ -16,6 +22,14 @@ _PICKLED: dict[str, type] = {
     "_ChildBatchNorm1d": _children.ChildBatchNorm1d,
     "_ChildBatchNorm2d": _children.ChildBatchNorm2d,
     "_ChildBatchNorm3d": _children.ChildBatchNorm3d,
+    "_Fusion": _fusion.Fusion,
+    "_WeakModule": _fusion.WeakModule,
+    "_new_fused_activation": _fused_activation.new_fused_activation,
+    "_InvertibilityTests": _invertibility.InvertibilityTests,
+    "_InferenceNorm": _inference.InferenceNorm,
+    "_InferenceArithmetic": _inference.Arithmetic,
+    "_InferenceWhitening": _inference.Whitening,
+    "_InferenceBatchNorm": _inference.RealNorm,
 }
 globals().update(_PICKLED)
 for _name, _class in _PICKLED.items():

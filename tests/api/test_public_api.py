@@ -26,7 +26,8 @@ SIGNATURES = {
     "build_info": "",
     "compat.drop_in": "name, *args, **kwargs",
     "compat.names": "",
-    "convert": "model, *, strict=False",
+    "convert": "model, *, strict=False, example=None, verbose=False",
+    "for_inference": "model",
     "convert_sync_batchnorm": "model, process_group=None",
     "ops.complex_batch_norm": (
         "input, running_mean, running_cov, weight=None, bias=None, training=False, momentum=0.1, "

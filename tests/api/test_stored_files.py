@@ -29,8 +29,16 @@ PICKLED_NAMES = {
     "complexnorm.compat._ChildBatchNorm3d",
     "complexnorm.compat._ConvertedBatchNorm",
     "complexnorm.compat._DropIn",
+    "complexnorm.compat._Fusion",
+    "complexnorm.compat._InferenceArithmetic",
+    "complexnorm.compat._InferenceBatchNorm",
+    "complexnorm.compat._InferenceNorm",
+    "complexnorm.compat._InferenceWhitening",
+    "complexnorm.compat._InvertibilityTests",
     "complexnorm.compat._Part",
     "complexnorm.compat._SplitDropIn",
+    "complexnorm.compat._WeakModule",
+    "complexnorm.compat._new_fused_activation",
 }
 
 
@@ -86,7 +94,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         assert_same_function(layer, truth, name)
 
 
-@pytest.mark.parametrize(("file", "count"), [("every_name", 13), ("converted", 5)])
+@pytest.mark.parametrize(("file", "count"), [("every_name", 13), ("converted", 5), ("fused", 4)])
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
     entries = load(f"format2_{file}.pt")
     assert len(entries) == count
@@ -95,6 +103,13 @@ def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, cou
             output = entry["module"].train(mode == "training")(*copy.deepcopy(entry["inputs"]))
             torch.testing.assert_close(output, entry[f"{mode}_output"])
         torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
+
+
+def test_pickled_fusion_still_applies():
+    entry = load("format2_fused.pt")["fused"]
+    norm, activation = entry["module"][:2]
+    y = norm(*entry["inputs"])
+    assert activation(y) is y
 
 
 def test_pickled_synchronised_layers_remember_what_they_were():

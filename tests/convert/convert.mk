@@ -5,3 +5,7 @@ test-full: $(VENV)/.asteroid
 $(VENV)/.asteroid: $(VENV)/.extra-test
 	$(RUN) -m pip install --quiet --no-deps asteroid==0.7.0 asteroid-filterbanks==0.4.0
 	touch $@
+
+.PHONY: bench-conversion
+bench-conversion: build $(VENV)/.asteroid
+	$(RUN) -m benchmarks.conversion

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import complexnorm as cn
+from benchmarks.conversion import saved_bytes, without_norms
 from tests.drop_ins.originals import assert_matches, is_drop_in
+
+from .networks import assert_same_results, fused_norms
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +61,11 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
         target.load_state_dict(source.state_dict())
         with torch.no_grad():
             assert_matches(target.eval()(noisy), source.eval()(noisy))
+
+
+def test_norms_of_dcunet_cost_no_memory_after_one_line():
+    truth, (noisy, _) = build("DCUNet-10"), batch()
+    model = cn.convert(copy.deepcopy(truth), example=(noisy,))
+    assert len(fused_norms(model)) == 9
+    assert_same_results(model, truth, noisy)
+    assert saved_bytes(model, noisy) <= 1.02 * saved_bytes(without_norms(model), noisy)

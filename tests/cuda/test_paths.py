@@ -255,4 +255,4 @@ def test_one_singular_weight_among_many_is_found(singular, device):
     if singular is not None:
         weight[singular] = 1
     call = binding.call(oracle.sample((2, 700), device), weight=weight)
-    assert launch.is_invertible(call) == (singular is None)
+    assert bool(launch.test_invertibility(call)) == (singular is None)

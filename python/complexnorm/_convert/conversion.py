@@ -1,8 +1,9 @@
-"""Swaps other libraries' layers for drop-ins throughout a model."""
+"""Swaps other libraries' layers for drop-ins throughout a model, and fuses their activations."""
 
 import logging
 import warnings
 from collections import Counter
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -10,13 +11,18 @@ from .._drop_ins.building import adopt_children
 from .._drop_ins.layer import DropIn
 from .._layers.base import ComplexNorm
 from .._tools.tree import replace_modules
+from . import report
+from .example import Example, check_example
+from .fusing import fuse
 from .proof import first_proven
-from .recognition import Refusal, candidates, resembled_libraries
+from .recognition import Refusal, candidates, resemblance_of
 
 _log = logging.getLogger("complexnorm")
 
 
-def convert(model: nn.Module, *, strict: bool = False) -> nn.Module:
+def convert(
+    model: nn.Module, *, strict: bool = False, example: Example | None = None, verbose: bool = False
+) -> nn.Module:
     """Replace other libraries' complex batch norms in ``model`` with drop-ins on our kernels.
 
     A layer is swapped only after a copy of it and its drop-in agreed on small probes. Parameters
@@ -26,32 +32,85 @@ def convert(model: nn.Module, *, strict: bool = False) -> nn.Module:
         model: Changed in place.
         strict: A look-alike that cannot be swapped gives a warning. With this it raises
             ``ValueError`` instead, and nothing is swapped.
+        example: A tuple of the model's arguments, or a function that takes the model, runs it and
+            returns its output. With it, each norm whose output goes only into a ReLU, LeakyReLU or
+            PReLU module is fused with that module, which saves time and memory. If it raises,
+            nothing has changed.
+        verbose: Print a table of the layers and of what was done with each.
 
     Returns:
         The model, or its replacement if it is itself such a layer.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    uses = Counter(child for module in model.modules() for child in module.children())
-    swaps: dict[nn.Module, DropIn] = {}
-    titles, complaints = {}, []
-    for path, module in model.named_modules():
-        libraries = [] if isinstance(module, ComplexNorm) else resembled_libraries(module)
-        if not libraries:
-            continue
-        titles[module] = f"{path or 'the model'} ({type(module).__name__})"
-        try:
-            if any(uses[child] > 1 for child in module.children()):
-                raise Refusal("one of its children is also used elsewhere")
-            swaps[module] = first_proven(module, candidates(module, libraries))
-        except Refusal as refusal:
-            complaints.append(f"{titles[module]} is left alone, because {refusal}")
-
-    if strict and complaints:
-        raise ValueError("\n".join(["complexnorm.convert changed nothing:", *complaints]))
-    for complaint in complaints:
+    if example is not None:
+        check_example(example)
+    survey = _survey(model)
+    if strict and survey.complaints:
+        raise ValueError("\n".join(["complexnorm.convert changed nothing:", *survey.complaints]))
+    for complaint in survey.complaints:
         warnings.warn(f"complexnorm.convert: {complaint}", stacklevel=2)
-    for module, layer in swaps.items():
+
+    model = replace_modules(model, survey.swaps.get)
+    try:
+        notes = {} if example is None else fuse(model, example)
+    except BaseException:
+        originals: dict[nn.Module, nn.Module] = {new: old for old, new in survey.swaps.items()}
+        replace_modules(model, originals.get)
+        raise
+    for module, layer in survey.swaps.items():
         adopt_children(layer, module)
-        _log.info("Swapped %s for the %s drop-in", titles[module], layer._library)
-    return replace_modules(model, swaps.get)
+        _log.info("Swapped %s for the %s drop-in", survey.rows[module].layer, layer._library)
+
+    rows = []
+    for module, row in survey.rows.items():
+        if note := notes.get(survey.swaps.get(module, module)):
+            _log.info("%s is %s", row.layer, note)
+            row = row._replace(outcome=f"{row.outcome}; {note}")
+        rows.append(row)
+    if verbose:
+        print(report.table(rows) if rows else "complexnorm.convert found no complex batch norm")
+    elif not survey.complaints and not any(isinstance(m, ComplexNorm) for m in model.modules()):
+        warnings.warn(
+            "complexnorm.convert found no layer that it can swap, and the model has none of ours. "
+            "With verbose=True it lists what it looked at.",
+            stacklevel=2,
+        )
+    return model
+
+
+@dataclass
+class _Survey:
+    swaps: dict[nn.Module, DropIn] = field(default_factory=dict)
+    rows: dict[nn.Module, report.Row] = field(default_factory=dict)
+    complaints: list[str] = field(default_factory=list)
+
+
+def _survey(model: nn.Module) -> _Survey:
+    uses = Counter(child for module in model.modules() for child in module.children())
+    survey, settled = _Survey(), set[nn.Module]()
+    for path, module in model.named_modules():
+        title = f"{path or 'the model'} ({type(module).__name__})"
+        if module in settled:
+            continue
+        if isinstance(module, ComplexNorm):
+            kind = getattr(module, "_library", "complexnorm")
+            survey.rows[module] = report.Row(title, kind, "ours already")
+            settled.update(module.modules())
+        elif (resemblance := resemblance_of(module)) is not None:
+            members = [member for member in module.modules() if member is not module]
+            settled.update(members if resemblance.children else ())
+            try:
+                if any(uses[member] > 1 for member in members):
+                    raise Refusal("one of its children is also used elsewhere")
+                layer = survey.swaps[module] = first_proven(module, candidates(module, resemblance))
+            except Refusal as refusal:
+                outcome = f"left alone, because {refusal}"
+                survey.rows[module] = report.Row(title, f"{resemblance.describe()}?", outcome)
+                if resemblance.by_name:
+                    survey.complaints.append(f"{title} is {outcome}")
+                else:  # a model that once converted under `strict` must go on doing so
+                    _log.info("%s is %s", title, outcome)
+            else:
+                survey.rows[module] = report.Row(title, resemblance.describe(layer), "swapped")
+    return survey

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._drop_ins.layer import DropIn
+from .._drop_ins.styles import STACKED_ALONG
 from .._layers.base import statistics_dtype
 from .._libraries.table import LIBRARIES
 from .._tools.sync import revert_sync_batchnorm
@@ -129,7 +130,7 @@ def _compare(original: nn.Module, candidate: DropIn, ndim: int, trial: Trial) ->
         theirs = _blank_copy(original)
         for name, tensor in _tensors(theirs).items():
             tensor.detach().copy_(tensors[name].detach())
-        for owner in list(theirs.children()) or [theirs]:
+        for owner in [m for m in theirs.modules() if not m._modules]:
             vars(owner).update(eps=trial.eps, momentum=trial.momentum)
         expected = _observe(theirs, ours, batches)
     except Exception as error:
@@ -222,8 +223,8 @@ def _observe(layer: nn.Module, like: DropIn, batches: list[Tensor]) -> Observati
 def _by_role(like: DropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Joins the entries of a matrix, as one entry alone may be too near zero to measure against."""
     tensors = dict(named)
-    for role, field in LIBRARIES[like._library].state.fields.items():
-        keys = sorted(key for key in tensors if key.rpartition(".")[2] in field.names)
+    for role, names in like._names():
+        keys = sorted(key for key in tensors if key.rpartition(".")[2] in names)
         if keys:
             yield role, torch.cat([tensors[key].flatten() for key in keys])
 
@@ -239,6 +240,15 @@ def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:
     elif like._form == "halves":
         axis = like.dim if like.complex_axis is None else like.complex_axis
         output = torch.complex(*layer(torch.cat((re, im), axis)).chunk(2, axis))
+    elif like._form in STACKED_ALONG:
+        axis = STACKED_ALONG[like._form]
+        output = torch.complex(*layer(torch.stack((re, im), axis)).unbind(axis))
+    elif like._form == "batch halves":
+        output = torch.complex(*layer(torch.cat((re, im))).chunk(2))
+    elif like._form in ("list", "tuple"):
+        if type(result := layer([re, im])).__name__ != like._form:
+            raise TypeError(f"it does not return a {like._form}")
+        output = torch.complex(*result)
     elif like._form == "complex":
         output = layer(z)
         if not (isinstance(output, Tensor) and output.is_complex()):

@@ -1,20 +1,22 @@
 """Finds other libraries' layers by their structure, and proposes drop-ins for them."""
 
+import dataclasses
 import inspect
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from .._core.torch_private import RealBatchNorm, has_hooks, is_compiled
-from .._drop_ins.building import around
+from .._drop_ins.building import Source, around
 from .._drop_ins.layer import DropIn
 from .._drop_ins.split import settings_of
 from .._libraries.constructors import Configuration
 from .._libraries.state_formats import PARAMETERS, StateFormat
-from .._libraries.table import LIBRARIES, CallStyle
+from .._libraries.table import LIBRARIES, CommonStyle, SplitStyle
 
 _REAL, _IMAGINARY = re.compile("real|re|r"), ("imaginary", "imag", "im", "i")
 _REAL_NORMS = (RealBatchNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -30,33 +32,93 @@ class Refusal(Exception):
     """Why a look-alike stays in place. The message completes "left alone, because"."""
 
 
-def resembled_libraries(module: nn.Module) -> list[str]:
-    """The libraries whose layer has this structure, the likeliest first."""
-    children = _split_children(module)
-    if children:
-        names = [name for name, library in LIBRARIES.items() if library.children]
-        names = [name for name in names if LIBRARIES[name].children == children] or names
-    else:
-        declared = _declared_names(module)
-        names = [
-            name
-            for name, library in LIBRARIES.items()
-            if not library.children and _resembles(module, declared, library.state)
-        ]
-    package = type(module).__module__.partition(".")[0].lower()
-    return sorted(names, key=lambda name: not name.startswith(package))
+@dataclasses.dataclass
+class Resemblance:
+    libraries: list[str]  # whose layer has this structure, the likeliest first
+    by_name: bool  # whether its state or children also have the names of such a layer's
+    children: tuple[str, ...] = ()  # of a split layer; if by name, the real part's first
+    holder: str | None = None  # the name of a list that holds those
+    renamed: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # from the library's names to its own
+
+    def describe(self, layer: DropIn | None = None) -> str:
+        if self.children and (layer is None or LIBRARIES[layer._library].children != self.children):
+            return "two real norms"
+        return self.libraries[0] if layer is None else layer._library
 
 
-def _split_children(module: nn.Module) -> tuple[str, ...]:
-    """The names of a split layer's children, the real part's first: say bn_re and bn_im."""
-    children = module._modules
-    if len(children) == 2 and all(isinstance(c, RealBatchNorm) for c in children.values()):
-        for real, imaginary in (tuple(children), tuple(children)[::-1]):
-            for found in _REAL.finditer(real.lower()):
-                before, after = found.string[: found.start()], found.string[found.end() :]
-                if any(imaginary.lower() == before + word + after for word in _IMAGINARY):
-                    return real, imaginary
+def resemblance_of(module: nn.Module) -> Resemblance | None:
+    found = _split_resemblance(module) or _whitening_resemblance(module)
+    if found is not None:
+        package = type(module).__module__.partition(".")[0].lower()
+        found.libraries.sort(key=lambda name: not name.startswith(package))
+    return found
+
+
+def _split_resemblance(module: nn.Module) -> Resemblance | None:
+    holder: str | None = None
+    children: Mapping[str, nn.Module | None] = module._modules
+    if len(children) == 1:
+        ((holder, child),) = children.items()
+        children = child._modules if isinstance(child, nn.ModuleList | nn.ModuleDict) else {}
+    if len(children) != 2 or not all(isinstance(c, RealBatchNorm) for c in children.values()):
+        return None
+    named = _named_for_parts(*children)
+    parts = named or tuple(children)
+    split = [name for name, library in LIBRARIES.items() if library.children]
+    libraries = [name for name in split if LIBRARIES[name].children == parts] or split
+    return Resemblance(libraries, bool(named) and holder is None, parts, holder)
+
+
+def _named_for_parts(first: str, second: str) -> tuple[str, ...]:
+    """Both names, the real part's first, if they are like bn_re and bn_im."""
+    for real, imaginary in ((first, second), (second, first)):
+        for found in _REAL.finditer(real.lower()):
+            before, after = found.string[: found.start()], found.string[found.end() :]
+            if any(imaginary.lower() == before + word + after for word in _IMAGINARY):
+                return real, imaginary
     return ()
+
+
+def _whitening_resemblance(module: nn.Module) -> Resemblance | None:
+    declared = _declared_names(module)
+    formats = {name: library.state for name, library in LIBRARIES.items() if not library.children}
+    by_name = [name for name, state in formats.items() if _resembles(module, declared, state)]
+    renamings = {name: _renaming(module, state) for name, state in formats.items()}
+    for renamed in filter(None, renamings.values()):
+        libraries = [name for name in formats if renamings[name] == renamed]
+        return Resemblance(libraries, bool(by_name), renamed=renamed)
+    return Resemblance(by_name, True) if by_name else None
+
+
+def _renaming(module: nn.Module, state_format: StateFormat) -> dict[str, str]:
+    """New names, if it has the format's state but for some buffers' names. Order pairs those."""
+    state = _own_state(module)
+    if isinstance(module, _REAL_NORMS) or any(map(nn.parameter.is_lazy, state.values())):
+        return {}
+    fields = {
+        name: field
+        for role, field in state_format.fields.items()
+        if role not in PARAMETERS
+        for name in field.names
+    }
+    missing = [name for name in fields if name not in state]
+    unknown = [name for name in state if name in module._buffers and name not in fields]
+    renamed: dict[str, str] = {}
+    for name in missing:
+        ndim = len(fields[name].shape(1))
+        if alike := [other for other in unknown if state[other].ndim == ndim]:
+            unknown.remove(renamed.setdefault(name, alike[0]))
+    canonical = _under_library_names(state, renamed)
+    statistics = state_format.fields["mean"].names + state_format.fields["cov"].names
+    is_whole = all(name in canonical for name in statistics)
+    return renamed if is_whole and state_format.channels(canonical) is not None else {}
+
+
+def _under_library_names(state: dict[str, Tensor], renamed: dict[str, str]) -> dict[str, Tensor]:
+    back = {own: name for name, own in renamed.items()}
+    return {back.get(name, name): tensor for name, tensor in state.items()}
 
 
 def _declared_names(module: nn.Module) -> set[str]:
@@ -91,33 +153,36 @@ def _own_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors if tensor is not None}
 
 
-def candidates(module: nn.Module, libraries: Sequence[str]) -> Iterator[DropIn]:
+def candidates(module: nn.Module, resemblance: Resemblance) -> Iterator[DropIn]:
     """Drop-ins around the module's tensors: one for each format that fits, in each input form.
 
     Pasted copies often take their input in another form than the layer they were copied from.
     """
-    children = _split_children(module)
-    owners = [module.get_submodule(child) for child in children] or [module]
+    children, libraries, renamed = resemblance.children, resemblance.libraries, resemblance.renamed
+    holder = module.get_submodule(resemblance.holder or "")
+    owners = [holder.get_submodule(child) for child in children] or [module]
     _check_nothing_is_lost(module, owners)
     if children:
         _check_children(module, owners)
-    fitting = [name for name in libraries if _fits(owners, LIBRARIES[name].state)]
+    fitting = [name for name in libraries if renamed or _fits(owners, LIBRARIES[name].state)]
     if not fitting:
         shapes = {name: tuple(t.shape) for name, t in module.state_dict().items()}
         raise Refusal(f"its state is not that of {' or '.join(libraries)}: it has {shapes}")
 
     arguments = _arguments(module)
-    for style in get_args(CallStyle):
+    styles = get_args(CommonStyle) + (get_args(SplitStyle) if children else ())
+    orders = [children] if resemblance.by_name or not children else [children, children[::-1]]
+    for parts, style in itertools.product(orders, styles):
         if len(arguments) != (2 if style == "pair" else 1):
             continue
         formats: list[StateFormat] = []
         for name in sorted(fitting, key=lambda name: LIBRARIES[name].call_style != style):
             if LIBRARIES[name].state not in formats:
                 formats.append(LIBRARIES[name].state)
+                source = Source(module, parts, resemblance.holder, renamed)
                 try:
-                    layer = around(
-                        module, name, style, arguments, children, _configuration(owners[0], name)
-                    )
+                    configuration = _configuration(owners[0], name, renamed)
+                    layer = around(source, name, style, arguments, configuration)
                 except (TypeError, ValueError) as error:
                     raise Refusal(f"a drop-in cannot take its settings: {error}") from None
                 yield layer
@@ -175,6 +240,8 @@ def _fits(owners: Sequence[nn.Module], state_format: StateFormat) -> bool:
 
 
 def _arguments(module: nn.Module) -> list[str]:
+    if type(module).forward is nn.Module.forward:
+        raise Refusal("it is a container, and the code that calls its norms lies in another module")
     signature = inspect.signature(module.forward)
     parameters = signature.parameters.values()
     plain = all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
@@ -183,8 +250,12 @@ def _arguments(module: nn.Module) -> list[str]:
     return list(signature.parameters)
 
 
-def _configuration(owner: nn.Module, name: str) -> Configuration:
-    library, state, attributes = LIBRARIES[name], _own_state(owner), vars(owner)
+def _configuration(owner: nn.Module, name: str, renamed: dict[str, str]) -> Configuration:
+    library, state, attributes = (
+        LIBRARIES[name],
+        _under_library_names(_own_state(owner), renamed),
+        vars(owner),
+    )
     declared: Any = attributes.get("num_complex_features", attributes.get("num_features"))
     for setting in ("eps", "momentum"):
         if setting not in attributes:

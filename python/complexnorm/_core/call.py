@@ -61,6 +61,7 @@ class Call:
     running_cov: Tensors = ()
     update: Update | None = None  # only with batch statistics
     packings: Packings | None = None  # None if all are native
+    saves_output: bool = False  # for backward, although the input is not overwritten
     statistics: Tensor | None = None  # set by the forward, for backward and for the update
 
     def unpacked(self) -> "Call":

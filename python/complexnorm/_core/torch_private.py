@@ -27,6 +27,8 @@ under_func_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 # Whether a tensor comes from torch.autograd.grad(..., is_grads_batched=True).
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+# A number for the backward that this thread is in, or -1.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 
@@ -63,11 +65,16 @@ def under_forward_ad() -> bool:
 
 def is_recomputing() -> bool:
     """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
-    return torch._C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It moves with each write. A tensor made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def is_restricted_view(view: Tensor) -> bool:

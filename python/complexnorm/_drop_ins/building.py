@@ -1,7 +1,7 @@
 """Builds drop-ins: from constructor arguments, or around the tensors of an original."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -105,54 +105,75 @@ def _new_tensor(role: Role, field: Field, configuration: Configuration) -> Tenso
     )
 
 
+class Source(NamedTuple):
+    """An original, and where its state lies."""
+
+    module: nn.Module
+    children: Sequence[str]  # of a split layer, the real part's first
+    holder: str | None  # the name of a list that holds those
+    renamed: dict[str, str]  # from the library's names for buffers to its own
+
+
 def around(
-    original: nn.Module,
+    source: Source,
     name: str,
     call_style: CallStyle,
     arguments: Sequence[str],
-    children: Sequence[str],
     configuration: Configuration,
 ) -> DropIn:
     """A drop-in with the original's own parameters, their order, its statistics and its mode."""
+    original, children, state_format = source.module, source.children, LIBRARIES[name].state
     kind = SplitDropIn if children else ConvertedBatchNorm
     layer = _without_state(kind, name, call_style, arguments, children, configuration)
     layer.training = original.training
-    layer._modules = {key: layer._modules[key] for key in original._modules}
-    sources = [original.get_submodule(child) for child in children] or [original]
-    for owner, source in zip(layer._state_owners(), sources, strict=True):
-        owner.training = source.training
+    holder = original.get_submodule(source.holder or "")
+    layer._modules = {key: layer._modules[key] for key in holder._modules}
+    if source.holder is not None:
+        own_holder = type(holder)()
+        own_holder.training, own_holder._modules = holder.training, layer._modules
+        layer._modules = {source.holder: own_holder}
+        vars(layer)["_holder"] = source.holder
+    if source.renamed:
+        layer._renamed = [
+            (role, tuple(source.renamed.get(key, key) for key in keys))
+            for role, keys in state_format.entries_by_role
+        ]
+    counter = source.renamed.get(COUNTER, COUNTER)
+    owners = [holder.get_submodule(child) for child in children] or [original]
+    for ours, theirs in zip(layer._state_owners(), owners, strict=True):
+        ours.training = theirs.training
         if children:
-            owner.__class__ = child_class_for(source)
-        for key, parameter in source.named_parameters(recurse=False, remove_duplicate=False):
-            owner.register_parameter(key, parameter)
-        for key, buffer in source.named_buffers(recurse=False, remove_duplicate=False):
-            owner.register_buffer(key, _as_statistic(key, buffer), is_persistent(source, key))
-        for role, field in LIBRARIES[name].state.fields.items():
-            register = owner.register_parameter if role in PARAMETERS else owner.register_buffer
-            for key in field.names:
-                if not hasattr(owner, key):
+            ours.__class__ = child_class_for(theirs)
+        for key, parameter in theirs.named_parameters(recurse=False, remove_duplicate=False):
+            ours.register_parameter(key, parameter)
+        for key, buffer in theirs.named_buffers(recurse=False, remove_duplicate=False):
+            statistic = buffer.long() if key == counter else _as_statistic(buffer)
+            ours.register_buffer(key, statistic, is_persistent(theirs, key))
+        for role, keys in layer._names():
+            register = ours.register_parameter if role in PARAMETERS else ours.register_buffer
+            for key in keys:
+                if not hasattr(ours, key):
                     register(key, None)
-    if isinstance(sources[0], nn.SyncBatchNorm):
-        layer._set_sync(GroupHandle(sources[0].process_group))
+    if isinstance(owners[0], nn.SyncBatchNorm):
+        layer._set_sync(GroupHandle(owners[0].process_group))
     return layer
 
 
 def adopt_children(layer: DropIn, original: nn.Module) -> None:
-    """Move the original's own children into a split drop-in, as they are about to be swapped.
+    """Move the original's own children into a split drop-in that has taken its place.
 
     Whoever holds them, such as a schedule of momentum, then goes on steering the model.
     """
-    for name, child in list(layer.named_children()):
-        adopted = original.get_submodule(name)
-        adopted.__class__ = type(child)
-        vars(adopted).update(vars(child))
-        vars(adopted).pop("process_group", None)
-        layer.add_module(name, adopted)
+    for path, child in list(layer.named_modules()):
+        if isinstance(child, ChildBatchNorm):
+            adopted = original.get_submodule(path)
+            adopted.__class__ = type(child)
+            vars(adopted).update(vars(child))
+            vars(adopted).pop("process_group", None)
+            layer.set_submodule(path, adopted)
 
 
-def _as_statistic(name: str, buffer: Tensor) -> Tensor:
-    """Free of any graph that the original left on it, and in at least float32 or in int64."""
-    if name == COUNTER:
-        return buffer.long()
+def _as_statistic(buffer: Tensor) -> Tensor:
+    """Free of any graph that the original left on it, and in at least float32."""
     buffer = buffer.detach() if buffer.requires_grad else buffer
     return buffer.to(statistics_dtype(buffer.dtype)) if buffer.is_floating_point() else buffer

@@ -1,6 +1,6 @@
 """The one layer that stands in for all others, by reading their row of the table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,7 @@ from .._layers.fx import find_proxy, record_call
 from .._layers.tracking import TrackingNorm
 from .._libraries.state_formats import Role
 from .._libraries.table import LIBRARIES, CallStyle, Library
-from .._routes.normalize import normalize
-
-_LAYOUTS = {"last": "last", "halves": "halves"}  # of the call styles that take one real tensor
+from .styles import bind, call_in_style
 
 
 class DropIn(TrackingNorm):
@@ -34,6 +32,8 @@ class DropIn(TrackingNorm):
     complex_axis: int | None = None  # the axis of the halves, if that may be another
     center = True
     scale = True
+    # The names of each role's tensors, if they are not the library's.
+    _renamed: list[tuple[Role, tuple[str, ...]]] | None = None
 
     def __init__(
         self, library: str, call_style: CallStyle, arguments: Sequence[str], channels: int
@@ -43,6 +43,15 @@ class DropIn(TrackingNorm):
         self._form = call_style
         self._arguments = tuple(arguments)
         self.num_features = channels
+        self.activation = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "activation"):  # a default on the class would hide a child module
+            self.activation = None
+
+    def _names(self) -> list[tuple[Role, tuple[str, ...]]]:
+        return self._renamed or LIBRARIES[self._library].state.entries_by_role
 
     def _state_owners(self) -> Sequence[nn.Module]:
         """The modules that have the state and the settings."""
@@ -50,7 +59,7 @@ class DropIn(TrackingNorm):
 
     def _stored(self, role: Role) -> Tensors:
         """The tensors of a role in the order of their packing, or none if any of them is None."""
-        names = LIBRARIES[self._library].state.fields[role].entries
+        names = dict(self._names())[role]
         tensors = tuple([getattr(owner, name) for owner in self._state_owners() for name in names])
         return () if any(tensor is None for tensor in tensors) else tensors
 
@@ -89,35 +98,12 @@ class DropIn(TrackingNorm):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._arguments):
-            args = self._bind(args, kwargs)
+            args = bind(self, args, kwargs)
         if type(args[0]) is not Tensor and (proxy := find_proxy(*args)) is not None:
             return record_call(self, proxy, *args)
-        style = self._form
-        if style == "pair":
-            return self._normalize(args, None)
-        (input,) = args
-        layout = _LAYOUTS.get(style)
-        if not isinstance(input, Tensor):
-            if style == "object" and hasattr(input, "imag"):
-                return type(input)(*self._normalize((input.real, input.imag), None))
-        elif layout is None:
-            if not input.is_complex():
-                raise TypeError(f"{self._arguments[0]} must be complex, got a {input.dtype} tensor")
-        elif self.complex_axis not in (None, 1, 1 - input.ndim) and not input.is_complex():
-            re, im = input.tensor_split(2, self.complex_axis)
-            return torch.cat(self._normalize((re, im), None), self.complex_axis)
-        return self._normalize(input, layout)
+        return call_in_style(self, args, self._normalize)
 
     _forward = forward
-
-    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        rest = self._arguments[len(args) :]
-        if len(args) > len(self._arguments) or set(kwargs) != set(rest):
-            raise TypeError(
-                f"this {self._library} drop-in is called as layer({', '.join(self._arguments)}), "
-                f"got {len(args)} positional arguments and the keywords {list(kwargs)}"
-            )
-        return (*args, *[kwargs[name] for name in rest])
 
     def _checked_input(self, input: Input, layout: str | None) -> tuple[Tensors, int, int]:
         """The input's tensors, its layout's number and its channel axis."""
@@ -131,7 +117,9 @@ class DropIn(TrackingNorm):
         return tensors, code, dim % ndim
 
     def _normalize(self, input: Input, layout: str | None) -> Any:
-        tensors, code, channel_dim = self._checked_input(input, layout)
+        return self._run(self._describe(*self._checked_input(input, layout)))
+
+    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
         library = LIBRARIES[self._library]
         conventions, eps = library.conventions, check_eps(self.eps)
         learning = self.training and not self.use_global_stats
@@ -148,15 +136,16 @@ class DropIn(TrackingNorm):
             self._check_can_freeze(tracks)
         reads_running = tracks and not learning
         settings = Settings(
-            layout=code,
+            layout=layout,
             channel_dim=channel_dim,
             batch_statistics=not reads_running,
             eps=0.0 if reads_running and not conventions.eps_in_eval else eps,
             correction=int(conventions.batch_unbiased),
+            inplace=self.inplace,
             centre=centre,
             scale=scale,
         )
-        call = Call(tensors, settings, weight=weight, bias=bias, packings=library.state.packings)
+        call = Call(input, settings, weight=weight, bias=bias, packings=library.state.packings)
         if tracks:
             call.running_mean, call.running_cov = mean, cov
         if learning:
@@ -168,13 +157,13 @@ class DropIn(TrackingNorm):
                     correction=int(conventions.running_unbiased),
                     eps=eps if conventions.eps_in_running else 0.0,
                 )
-        return normalize(call)
+        return call
 
     def _state(self, library: Library) -> Sequence[Tensors]:
         """The tensors of the weight, the bias, the mean, the covariance and the counter."""
         registered = {**self._parameters, **self._buffers}
         state = []
-        for role, names in library.state.entries_by_role:
+        for role, names in self._renamed or library.state.entries_by_role:
             tensors: Tensors = ()
             for name in names:
                 tensor = registered.get(name)
@@ -195,6 +184,7 @@ class DropIn(TrackingNorm):
     def extra_repr(self) -> str:
         options = [name for name in LIBRARIES[self._library].options if name in vars(self)]
         names = ["eps", "momentum", "affine", "track_running_stats", *options]
+        names += ["inplace"] if self.inplace else []
         settings = [f"{name}={getattr(self, name)!r}" for name in names]
         return ", ".join([repr(self._library), f"channels={self.num_features}", *settings])
 

@@ -10,10 +10,11 @@ from .._core.checks import Input, check_eps
 from .._core.collectives import GroupHandle
 from .._core.packing import Tensors
 from .._core.torch_private import RealBatchNorm, call_is_only_forward
+from .._layers.activation import call_activation
 from .._layers.base import widen_statistics
 from .._libraries.state_formats import COUNTER, PER_PART
 from .._reference.forms import join_parts, split_parts
-from .._routes.normalize import normalize
+from .._routes.normalize import run_in_steps
 from .children import CHILD_CLASSES, set_sync
 from .layer import DropIn
 
@@ -41,6 +42,7 @@ class SplitDropIn(DropIn):
     """
 
     _parts: tuple[str, ...]  # the children's names, the real part's first
+    _holder: str | None = None  # the name of a list that holds them, if the layer does not itself
 
     eps = _of_both_children("eps")
     momentum = _of_both_children("momentum")
@@ -48,7 +50,8 @@ class SplitDropIn(DropIn):
     track_running_stats = _of_both_children("track_running_stats")
 
     def _state_owners(self) -> Sequence[Any]:
-        modules, (re, im) = self._modules, self._parts
+        holder: Any = self if self._holder is None else self._modules[self._holder]
+        modules, (re, im) = holder._modules, self._parts
         return modules[re], modules[im]
 
     def _real_norms(self) -> list[RealBatchNorm]:
@@ -74,12 +77,17 @@ class SplitDropIn(DropIn):
     def _normalize(self, input: Input, layout: str | None) -> Any:
         tensors, code, channel_dim = self._checked_input(input, layout)
         settings = Settings(
-            layout=code, channel_dim=channel_dim, batch_statistics=True, eps=0.0, whiten=False
+            layout=code,
+            channel_dim=channel_dim,
+            batch_statistics=True,
+            eps=0.0,
+            whiten=False,
+            inplace=self.inplace,
         )
         re, im = self._state_owners()
         state = _joint_state(re, im)
         if state is None:
-            return self._call_children(tensors, settings)
+            return run_in_steps(Call(tensors, settings), self._call_children)
 
         weight, bias, mean, var, counters = state
         settings.eps = check_eps(re.eps)
@@ -95,13 +103,14 @@ class SplitDropIn(DropIn):
                     mean, var = self._stored("mean"), self._stored("cov")
                 call.running_mean, call.running_cov = mean, var
                 call.update = Update(re.momentum, counters)
-            return normalize(call)
+            return self._run(call)
         # Unlike the other libraries' layers, torch's uses statistics that it has stopped tracking.
         if has_statistics:
             call.running_mean, call.running_cov, settings.batch_statistics = mean, var, False
-        return normalize(call)
+        return self._run(call)
 
-    def _call_children(self, input: Tensors, settings: Settings) -> Any:
+    def _call_children(self, call: Call) -> Tensors:
+        input, settings = call.input, call.settings
         frozen: list[nn.Module] = []
         if self.use_global_stats:
             norms = self._real_norms()
@@ -115,7 +124,8 @@ class SplitDropIn(DropIn):
         finally:
             for norm in frozen:
                 norm.training = True
-        return output[0] if len(output) == 1 else output
+        activation = self.activation
+        return output if activation is None else call_activation(activation, output, settings)
 
 
 def _joint_state(re: Any, im: Any) -> list[Tensors] | None:

@@ -79,12 +79,12 @@ def update_running_statistics(call: UpdateCall) -> None:
     binary.update_running_statistics(call)
 
 
-def is_invertible(call: Call) -> bool:
-    """Whether backward could recover the whitened samples from the output. It waits for a GPU."""
+def test_invertibility(call: Call) -> Tensor:
+    """A flag on the device: whether backward could recover the whitened samples from the output."""
     flag = call.input[0].new_empty((), dtype=torch.bool)
     binary = binary_for(flag) or _refuse(flag)
     binary.test_invertibility(call, flag)
-    return bool(flag)
+    return flag
 
 
 def _refuse(tensor: Tensor) -> NoReturn:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._core.call import Call
+from .._core.call import Call, Settings
 from .._core.checks import Input
+from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
 from .._reference.forms import join_parts, split_parts
 from .._routes.inplace import PLAIN_RELU
-from .._routes.normalize import normalize, normalize_then
+from .._routes.normalize import normalize, run_in_steps
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 
@@ -38,7 +39,12 @@ def normalize_and_activate(call: Call, activation: object, channels: int) -> Inp
     if isinstance(activation, nn.Module) and not (
         type(activation).forward in _FUSABLE and call_is_only_forward(activation)
     ):
-        return _call_activation(call, activation)
+
+        def both(call: Call) -> Tensors:
+            y = normalize(call)
+            return call_activation(activation, y if isinstance(y, tuple) else (y,), call.settings)
+
+        return run_in_steps(call, both)
     check_activation(activation, channels, call.settings.inplace)
     if isinstance(activation, nn.PReLU):
         call.slope = (activation.weight,)
@@ -49,17 +55,14 @@ def normalize_and_activate(call: Call, activation: object, channels: int) -> Inp
     return normalize(call)
 
 
-def _call_activation(call: Call, activation: Callable[[Tensor], Tensor]) -> Input:
+def call_activation(
+    activation: Callable[[Tensor], Tensor], output: Tensors, settings: Settings
+) -> Tensors:
     """Once, on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
-    settings = call.settings
-
-    def activate(output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        re, im = split_parts(output, settings)
-        x = torch.stack((re, im), -1).movedim(settings.channel_dim, 1)
-        # Unlike the kernels, torch's PReLU takes only input of its own dtype.
-        dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
-        y = activation(x.to(dtype)).to(x.dtype).movedim(1, settings.channel_dim)
-        pair = torch.empty_like(re).copy_(y[..., 0]), torch.empty_like(im).copy_(y[..., 1])
-        return join_parts(pair, output, settings)
-
-    return normalize_then(call, activate)
+    re, im = split_parts(output, settings)
+    x = torch.stack((re, im), -1).movedim(settings.channel_dim, 1)
+    # Unlike the kernels, torch's PReLU takes only input of its own dtype.
+    dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
+    y = activation(x.to(dtype)).to(x.dtype).movedim(1, settings.channel_dim)
+    pair = torch.empty_like(re).copy_(y[..., 0]), torch.empty_like(im).copy_(y[..., 1])
+    return join_parts(pair, output, settings)

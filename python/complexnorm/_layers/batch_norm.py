@@ -17,9 +17,9 @@ from .._core.checks import (
     check_momentum,
 )
 from .._core.collectives import GroupHandle
+from .._core.packing import Tensors
 from .._libraries.checkpoints import foreign_checkpoint_error
-from .._routes.normalize import normalize
-from .activation import Activation, check_activation, normalize_and_activate
+from .activation import Activation, check_activation
 from .base import assign, real_dtype, statistics_dtype, widen_statistics
 from .fx import find_proxy, record_call
 from .tracking import TrackingNorm
@@ -153,7 +153,11 @@ class ComplexBatchNorm(TrackingNorm):
                 f"input must have num_features={self.num_features} complex channels on axis "
                 f"{channel_dim}, got {channels} in shape {tuple(tensors[0].shape)}"
             )
+        return self._run(self._describe(tensors, layout, channel_dim % ndim))
 
+    _forward = forward
+
+    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
         weight, bias, mean, cov, counter = self._state()
         tracks = mean is not None and cov is not None
         learning = self.training
@@ -162,13 +166,13 @@ class ComplexBatchNorm(TrackingNorm):
             learning = False
         settings = Settings(
             layout=layout,
-            channel_dim=channel_dim % ndim,
+            channel_dim=channel_dim,
             batch_statistics=learning or not tracks,
             eps=check_eps(self.eps),
             whiten=self.whiten,
             inplace=self.inplace,
         )
-        call = Call(tensors, settings)
+        call = Call(input, settings)
         if weight is not None:
             call.weight = (weight,)
         if bias is not None:
@@ -181,12 +185,7 @@ class ComplexBatchNorm(TrackingNorm):
                     mean, cov = self.running_mean, self.running_cov
         if mean is not None and cov is not None:
             call.running_mean, call.running_cov = (mean,), (cov,)
-        activation = self._modules.get("activation")  # getattr is ten times slower for a module
-        if activation is None and (activation := self.activation) is None:
-            return normalize(call)
-        return normalize_and_activate(call, activation, channels)
-
-    _forward = forward
+        return call
 
     def _state(self) -> tuple[Tensor | None, ...]:
         parameters, buffers = self._parameters, self._buffers

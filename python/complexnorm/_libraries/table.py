@@ -18,7 +18,11 @@ from .state_formats import (
 # Two arguments (re, im); real (N, 2C, ...); real (N, C, ..., 2); a complex tensor; and an object
 # with the attributes real and imag. Conversion tries them in this order, the more general first:
 # halves may lie along the last axis, and a drop-in for a real form takes complex tensors too.
-CallStyle = Literal["pair", "halves", "last", "complex", "object"]
+CommonStyle = Literal["pair", "halves", "last", "complex", "object"]
+# Found in split layers only: the parts stacked along another axis; real (2N, C, ...); and one
+# argument [re, im], with a result in a list or in a tuple.
+SplitStyle = Literal["axis 0", "axis 1", "axis 2", "batch halves", "list", "tuple"]
+CallStyle = CommonStyle | SplitStyle
 
 
 class Conventions(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core.call import Settings
 
 # The least determinant, relative to the product of the variances, that rounding can resolve.
-_FLOAT64_FLOOR = 2.0**-48
+FLOAT64_FLOOR = 2.0**-48
 _FLOAT32_FLOOR = 2.0**-22
 
 
@@ -64,7 +64,7 @@ def batch_statistics(moments: Tensor, settings: Settings) -> Statistics:
     if not settings.whiten:
         m2 = m2 * identity(m2)
     used = m2 / (count - settings.correction).clamp_min(1)
-    whitening = _inverse_root(used, settings.eps, _FLOAT64_FLOOR)
+    whitening = inverse_root(used, settings.eps, FLOAT64_FLOOR)
     return Statistics(count, moments[:, 1:3], m2 / count.clamp_min(1), whitening)
 
 
@@ -73,8 +73,8 @@ def running_statistics(mean: Tensor, cov: Tensor, settings: Settings) -> Statist
     covariance = (
         (stored + stored.transpose(1, 2)) / 2 if settings.whiten else stored * identity(stored)
     )
-    floor = _FLOAT64_FLOOR if cov.dtype == torch.float64 else _FLOAT32_FLOOR
-    whitening = _inverse_root(covariance, settings.eps, floor)
+    floor = FLOAT64_FLOOR if cov.dtype == torch.float64 else _FLOAT32_FLOOR
+    whitening = inverse_root(covariance, settings.eps, floor)
     count = torch.zeros_like(covariance[:, :1, :1])
     return Statistics(count, float64(mean).clone(), covariance, whitening)
 
@@ -84,7 +84,7 @@ def _repaired(value: Tensor, clamped: Tensor) -> Tensor:
     return clamped.detach() + (value - value.detach())
 
 
-def _inverse_root(covariance: Tensor, eps: float, floor: float) -> Tensor:
+def inverse_root(covariance: Tensor, eps: float, floor: float) -> Tensor:
     """(V + eps I)^(-1/2) = adj(M + s I) / (s t), where s^2 = det M and t^2 = tr M + 2 s."""
     a, b, d = covariance[:, 0, 0], covariance[:, 0, 1], covariance[:, 1, 1]
     a, d = _repaired(a, a.clamp_min(0)), _repaired(d, d.clamp_min(0))

@@ -35,7 +35,7 @@ def differentiable(
     tensors = call.input + call.weight + call.bias + call.slope
     output = _apply(*tensors, (call, forward, visible_backward, watches))
     # Autograd notices a write to a saved tensor by itself, except under saved-tensor hooks.
-    if call.settings.inplace and under_saved_tensor_hooks():
+    if (call.settings.inplace or call.saves_output) and under_saved_tensor_hooks():
         watches.extend(map(watch_for_writes, output))
     return output
 
@@ -61,6 +61,8 @@ class _Normalize(torch.autograd.Function):
             if not saved_is_output:
                 saved = tuple(part.clone() for part in saved)
         output: Tensors = forward(call)
+        if call.saves_output:
+            saved, saved_is_output = output, True
 
         ctx.save_for_backward(*saved, *arguments[w:end], call.statistics)
         # No tensors here: in place they would form a cycle, and running statistics move on.
@@ -114,6 +116,11 @@ def _plain_backward(call: BackwardCall) -> Gradients:
         layer = "an in-place" if settings.process_group is None else "a synchronised"
         raise RuntimeError(
             f"complexnorm cannot batch gradients or take higher derivatives of {layer} layer"
+        )
+    if call.saved_is_output:
+        raise RuntimeError(
+            "complexnorm cannot batch gradients or take higher derivatives of a layer that keeps "
+            "only its output. Call convert without `example`."
         )
     return reference.backward(call)
 

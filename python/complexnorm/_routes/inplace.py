@@ -1,14 +1,13 @@
 """The rules of in-place use. Autograd has most of them too, but applies them after the write."""
 
 import warnings
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .._core.call import COMPLEX_OR_PAIR, Call, Settings, channels_of
-from .._core.torch_private import Watch, hidden_from_modes, is_restricted_view, view_base
-from .._kernels import launch
+from .._core.call import Call
+from .._core.torch_private import Watch, is_restricted_view, view_base
+from .invertibility import is_capturing, is_invertible
 
 PLAIN_RELU = (
     "inplace=True cannot be combined with ReLU, because backward cannot recover the negative side "
@@ -51,25 +50,9 @@ def _refuse(reason: str) -> None:
 def can_work_from_output(call: Call) -> bool:
     """Whether backward can do without the input. The parameters must be plain tensors."""
     global _warned_of_copy
-    x = call.input[0]
-    if _is_capturing(x):
-        return (
-            True  # the answer cannot be read, so the kernel gives an unsafe channel NaN gradients
-        )
-    # The test reads only the input's dtype and channels. It decides what is saved and changes no
-    # value, so modes need not see it, and the input need not be a plain tensor.
-    shape, dtype, device = (0, channels_of(call.input, call.settings)), x.dtype.to_real(), x.device
-    settings = Settings(
-        layout=COMPLEX_OR_PAIR,
-        channel_dim=1,
-        batch_statistics=True,
-        eps=call.settings.eps,
-        negative_slope=call.settings.negative_slope,
-    )
-    with hidden_from_modes():
-        empty = torch.empty(shape, dtype=dtype, device=device)
-        if launch.is_invertible(replace(call, input=(empty, empty), settings=settings)):
-            return True
+    # Under capture the kernel gives an unsafe channel NaN gradients.
+    if is_capturing(call.input[0]) or is_invertible(call):
+        return True
     if not _warned_of_copy:
         _warned_of_copy = True
         warnings.warn(
@@ -81,19 +64,12 @@ def can_work_from_output(call: Call) -> bool:
     return False
 
 
-def _is_capturing(x: Tensor) -> bool:
-    if not x.is_cuda:
-        return False
-    with torch.cuda.device(x.device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def check_unchanged(watches: list[Watch]) -> None:
     """A checkpoint's replay counts as a change if it overwrites the same tensors again."""
     if torch.compiler.is_compiling():  # compiled autograd would ask a fake tensor
         torch.compiler.disable(check_unchanged)(watches)
     elif any(was_written() for was_written in watches):
         raise RuntimeError(
-            "complexnorm: an in-place layer's output, which its backward works from, has been "
-            "modified by an inplace operation"
+            "complexnorm: an in-place or fused layer's output, which its backward works from, has "
+            "been modified by an inplace operation"
         )

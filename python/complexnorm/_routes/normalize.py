@@ -1,7 +1,5 @@
 """The one function behind every layer: it finishes checking a call, and runs it on its route."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
@@ -56,20 +54,15 @@ def normalize(call: Call) -> Input:
     return output[0] if len(output) == 1 else (output[0], output[1])
 
 
-def normalize_then(call: Call, step: Callable[[Tensors], Tensors]) -> Input:
-    """`step(normalize(call))`. In place, the input is overwritten with the result of both."""
-
-    def both(call: Call) -> Tensors:
-        output = normalize(call)
-        return step(output if isinstance(output, tuple) else (output,))
-
+def run_in_steps(call: Call, out_of_place: Forward) -> Input:
+    """For a layer that needs more than one call. In place, the input gets the last result."""
     if call.settings.inplace:
         if not is_compiling():
             inplace.check_writable(call, records_graph(call))
         call.settings.inplace = False
-        output = _overwrite(call, both)
+        output = _overwrite(call, out_of_place)
     else:
-        output = both(call)
+        output = out_of_place(call)
     return output[0] if len(output) == 1 else (output[0], output[1])
 
 
