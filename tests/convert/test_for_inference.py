@@ -71,6 +71,12 @@ def test_native_layer_takes_every_form_rank_and_dtype(form, channel_dim, activat
                     assert_matches(found, expected, tolerance)
 
 
+def test_layer_without_state_serves_any_device():
+    layer, z = cn.ComplexBatchNorm(3, affine=False, track_running_stats=False), originals.sample()
+    assert_matches((plain := cn.for_inference(layer))(z), layer(z))
+    assert plain(z.to("meta")).is_meta
+
+
 def test_mean_is_subtracted_first():
     layer, z = cn.ComplexBatchNorm(3, momentum=1.0), originals.sample() + 1e5
     layer(z)

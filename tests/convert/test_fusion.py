@@ -335,6 +335,9 @@ def test_exported_and_traced(style):
     assert_matches(torch.export.export(model.eval(), (x,)).module()(x), truth.eval()(x))
     assert_matches(torch.fx.symbolic_trace(model)(x), truth(x))
     assert_matches(torch.vmap(model)(x[None])[0], truth(x))
+    ensemble = {name: parameter[None] for name, parameter in model.named_parameters()}
+    y = torch.vmap(lambda parameters: torch.func.functional_call(model, parameters, x))(ensemble)
+    assert_matches(y[0], truth(x))
 
 
 @pytest.mark.parametrize("watcher", ["dispatch mode", "checkpoint saving all", "subclass"])

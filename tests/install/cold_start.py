@@ -21,7 +21,7 @@ def from_threads(x):
 
 def while_compiling(x):
     def backend(graph, inputs):
-        assert "complexnorm.batch_norm" in graph.code
+        assert "complexnorm._normalize" in graph.code
         return graph
 
     return torch.compile(whiten, fullgraph=True, backend=backend)(x)

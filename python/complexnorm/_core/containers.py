@@ -8,7 +8,9 @@ from torch import Tensor
 
 def is_pair_object(value: Any) -> bool:
     """Whether it is like cplxmodule's Cplx, which is built from the tensors `real` and `imag`."""
-    return not isinstance(value, Tensor) and isinstance(getattr(value, "imag", None), Tensor)
+    return not isinstance(value, (Tensor, dict)) and isinstance(
+        getattr(value, "imag", None), Tensor
+    )
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -18,7 +20,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value.real, value.imag]
     if isinstance(value, dict):
         value = list(value.values())
-    elif hasattr(value, "__dataclass_fields__"):
+    elif hasattr(type(value), "__dataclass_fields__"):
         value = [getattr(value, name) for name in value.__dataclass_fields__]
     if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in tensors_in(item)]

@@ -74,6 +74,8 @@ class Fusion:
         fused = None if activation is None else self._with_slope(call, activation)
         if activation is None or fused is None or forward_route(fused) != "direct":
             return normalize(call)
+        if fused.slope and fused.slope[0].untyped_storage().nbytes() == 0:  # FSDP has freed it
+            return normalize(call)
         if self.tests and not fused.settings.inplace and records_graph(fused):
             capturing = is_capturing(fused.input[0])
             fused.saves_output = not capturing and self.tests.is_invertible(id(self), fused)
@@ -106,8 +108,7 @@ class Fusion:
         if not isinstance(self.slope, str):
             return replace(call, settings=replace(settings, negative_slope=self.slope))
         slope: Tensor = operator.attrgetter(self.slope)(activation)
-        # FSDP and offloading may keep it elsewhere until the activation's turn.
-        if slope.device != call.input[0].device or slope.untyped_storage().nbytes() == 0:
+        if slope.device != call.input[0].device:  # it is offloaded until the activation's turn
             return None
         if slope.numel() > 1 and settings.channel_dim != self.channel_dim:
             return None

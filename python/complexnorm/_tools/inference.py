@@ -62,7 +62,7 @@ def _plain(layer: nn.Module) -> nn.Module | None:
 
 def _whitening(layer: ComplexBatchNorm | DropIn) -> Whitening:
     call = layer._describe((), COMPLEX_OR_PAIR, 1).unpacked()
-    state = call.running_cov + call.weight
+    state = call.running_cov + call.weight + call.bias
     like = state[0].to(statistics_dtype(state[0].dtype)) if state else torch.empty(0)
     return Whitening(call, layer.num_features, like)
 

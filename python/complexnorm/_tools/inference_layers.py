@@ -39,6 +39,8 @@ class Whitening(nn.Module):
         )
         self.whiten, self.correction = settings.whiten, settings.correction
         self.centre, self.scale = settings.centre, settings.scale
+        # A layer without state has no device to put a matrix on.
+        self.has_state = bool(call.running_cov + call.weight + call.bias)
         mean = like.new_zeros(channels, 2, dtype=torch.float64)
         offset = call.bias[0].double() if call.bias else mean
         matrix = call.weight[0].double() if call.weight else mean + 1
@@ -65,6 +67,8 @@ class Whitening(nn.Module):
             centred = self._whitened(x, channel_dim)
         else:
             centred = x - _spread(self.mean, x, channel_dim)
+        if not self.has_state:
+            return centred
         swapped = centred.index_select(channel_dim, self.swap)
         mixed = swapped * _spread(self.other, x, channel_dim) + _spread(self.offset, x, channel_dim)
         return centred * _spread(self.own, x, channel_dim) + mixed
