@@ -101,6 +101,14 @@ STYLES = {
         lambda norm: _chain(complex_conv, norm, lambda: OnEachPart(nn.LeakyReLU)),
         lambda: stand_ins.Asteroid(C),
     ),
+    "PReLU for each part": (
+        lambda norm: _chain(complex_conv, norm, lambda: OnEachPart(nn.PReLU)),
+        lambda: stand_ins.Asteroid(C),
+    ),
+    "PReLU for each real channel": (
+        lambda norm: _chain(real_conv, norm, lambda: nn.PReLU(2 * C)),
+        lambda: stand_ins.Dccrn(2 * C),
+    ),
     "shared": (_shared, native),
 }
 
@@ -117,7 +125,7 @@ def network(style):
 
 def sample(style="shared", shape=SHAPE):
     z = torch.randn(shape, dtype=torch.complex64)
-    return z if style == "child for each part" else torch.cat([z.real, z.imag], 1)
+    return z if style.endswith("each part") else torch.cat([z.real, z.imag], 1)
 
 
 def results(model, x, run=None):

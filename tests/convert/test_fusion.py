@@ -17,15 +17,13 @@ from complexnorm._kernels import launch
 from tests.drop_ins import originals, stand_ins
 from tests.drop_ins.originals import assert_matches
 from tests.support.state import assert_state_equal, snapshot
-from tests.support.watchers import WATCHERS
+from tests.support.watchers import WATCHERS, LoggingDispatchMode
 
 from .networks import (
     STYLES,
     C,
-    OnEachPart,
     PairLeakyReLU,
     assert_same_results,
-    complex_conv,
     fused_norms,
     fused_pair,
     native,
@@ -124,7 +122,6 @@ class Clamped(nn.PReLU):
         (plain, nn.Softplus(50), "does not act as ReLU"),
         (plain, Clamped(), "does not act as ReLU"),
         (plain, nn.Tanh(), "does not act as ReLU"),
-        (plain, nn.PReLU(2 * C), "neither one slope nor one for each complex channel"),
     ],
 )
 def test_norm_is_left_unfused_with_the_reason(body, activation, reason, capsys):
@@ -133,12 +130,31 @@ def test_norm_is_left_unfused_with_the_reason(body, activation, reason, capsys):
     assert reason in table
 
 
-def test_activation_that_differs_between_modes_or_parts_is_left_unfused(capsys):
+def test_activation_that_differs_between_modes_is_left_unfused(capsys):
     cn.convert(Block(plain, nn.RReLU()), example=(sample(),), verbose=True)
     assert "does not act as ReLU" in capsys.readouterr().out
-    model = nn.Sequential(complex_conv(), cn.ComplexBatchNorm(C), OnEachPart(nn.PReLU))
-    cn.convert(model, example=(sample("child for each part"),), verbose=True)
-    assert "learns two slopes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "case", ["negative slope", "frozen slopes", "frozen rest", "watched backward"]
+)
+def test_slope_for_each_part(case):
+    model, truth = fused_pair(style := "PReLU for each part")
+    for block in (model[0], truth[0]):
+        block[2].im_module.weight.data.fill_(-0.3 if case == "negative slope" else 0.6)
+        block[2].requires_grad_(case != "frozen slopes")
+        block[1].requires_grad_(case != "frozen rest")
+    if case != "watched backward":
+        assert_same_results(model, truth, sample(style))
+        return
+    x = sample(style)
+    losses = [network_(x).abs().sum() for network_ in (model, truth)]
+    with LoggingDispatchMode():
+        found, expected = (
+            torch.autograd.grad(loss, list(network_[0].parameters()))
+            for loss, network_ in zip(losses, (model, truth), strict=True)
+        )
+    assert_matches(dict(enumerate(found)), dict(enumerate(expected)), tolerance=3e-4)
 
 
 def adds_in_place(m, x):
@@ -313,8 +329,9 @@ def test_bad_examples_are_refused():
         cn.convert(network("shared"), example=lambda model: model(sample()).shape)
 
 
-def test_higher_derivative_says_what_to_do():
-    model, _ = fused_pair()
+@pytest.mark.parametrize("style", ["shared", "PReLU for each real channel"])
+def test_higher_derivative_says_what_to_do(style):
+    model, _ = fused_pair(style)
     y = model(x := sample().requires_grad_())
     with pytest.raises(RuntimeError, match="convert without `example`"):
         torch.autograd.grad(y.square().sum(), x, create_graph=True)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.call import Settings, channels_of
 from .._core.containers import map_tensors, tensors_in
+from .._core.packing import Tensors
 from .._layers.fused_activation import unchanged
-from .._layers.fusion import configuration_of
+from .._layers.fusion import Slope, configuration_of, learned_slopes
 from .._reference.forms import join_parts, split_parts
 from .example import on_spare_state
 from .recognition import Refusal
@@ -32,31 +34,25 @@ def sole_reader(outputs: Sequence[Output]) -> nn.Module:
     return common[-1]
 
 
-def slope_of(reader: nn.Module, outputs: Sequence[Output]) -> float | str:
-    """A constant, or the name of a parameter. A Refusal completes a sentence on the reader."""
+def slope_of(reader: nn.Module, outputs: Sequence[Output]) -> Slope:
+    """A Refusal completes a sentence on the reader."""
     if configuration_of(reader) is None:
         raise Refusal("has hooks, or a replaced forward")
-    names = [name for name, _ in reader.named_parameters()]
-    if (
-        names
-        and all(isinstance(m, nn.PReLU) for m in reader.modules() if m._parameters)
-        and len(names) == 2
-    ):
-        raise Refusal("learns two slopes, where the kernels take one for both parts")
-    if len(names) > 1 or list(reader.buffers()):
+    names = tuple(name for name, _ in reader.named_parameters())
+    if len(names) > 2 or list(reader.buffers()):
         raise Refusal(_NOT_AN_ACTIVATION)
+    for output in outputs:
+        _visits(reader, output)
     slopes = set()
     # One probe for each shape in each mode.
     for output in {(o.training, o.tensors[0].shape): o for o in outputs}.values():
         with on_spare_state(reader, output.training), torch.no_grad():
             try:
-                slopes.add(_prove(reader, names[0] if names else None, output))
+                slopes.add(_probe(reader, names, output))
             except Refusal:
                 raise
             except Exception:
                 raise Refusal(_NOT_AN_ACTIVATION) from None
-    for output in outputs:
-        _visits(reader, output)
     if len(slopes) > 1:
         raise Refusal(_NOT_AN_ACTIVATION)
     return slopes.pop()
@@ -74,45 +70,55 @@ def _visits(reader: nn.Module, output: Output) -> list[Visit]:
     return visits
 
 
-def _prove(reader: nn.Module, parameter: str | None, output: Output) -> float | str:
-    settings = output.settings
-    # In float64 the slope of a parameter-free module can be read off exactly.
-    real = torch.float64 if parameter is None else reader.get_parameter(parameter).dtype
-
-    def filled(value: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
-        tensors = []
-        for like in output.tensors:
-            dtype = real.to_complex() if like.is_complex() else real
-            tensor = torch.empty_like(like, dtype=dtype, device=output.device)
-            scalars = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            scalars.copy_(value(scalars))
-            tensors.append(tensor)
-        return tuple(tensors)
-
-    slope: float | Tensor
-    if parameter is None:
-        slope = 0.0 - float(
-            _call(reader, output, filled(lambda x: -torch.ones_like(x)))[0].flatten()[0].real
-        )
-    else:
-        learned = reader.get_parameter(parameter)
+def _probe(reader: nn.Module, names: tuple[str, ...], output: Output) -> Slope:
+    # In float64 a constant slope can be read off exactly.
+    real = reader.get_parameter(names[0]).dtype if names else torch.float64
+    for index, learned in enumerate(reader.parameters()):
         # Of both signs and above 1 too, which shows a clamp or an absolute value.
-        slopes = torch.linspace(-0.5, 1.5, learned.numel(), device=learned.device)
-        slope = learned.copy_(slopes.view_as(learned)).flatten()
+        values = torch.linspace(-0.5 - index, 1.5, learned.numel(), device=learned.device)
+        learned.copy_(values.view_as(learned))
     # Magnitudes from 1e-3 to 1e3, which shows a cap, a threshold or a rounded corner.
-    x = filled(lambda x: torch.randn_like(x) * 10 ** (6 * torch.rand_like(x) - 3))
-    re, im = split_parts(x, settings)
-    if isinstance(slope, Tensor):
-        if len(slope) not in (1, re.shape[settings.channel_dim]):
-            raise Refusal("has neither one slope nor one for each complex channel")
-        slope = slope.view([-1 if axis == settings.channel_dim else 1 for axis in range(re.ndim)])
-    expected = join_parts((re.where(re > 0, re * slope), im.where(im > 0, im * slope)), x, settings)
+    x = _filled(output, real, lambda x: torch.randn_like(x) * 10 ** (6 * torch.rand_like(x) - 3))
+    found = _call(reader, output, x)
+    candidates: list[Slope] = [names, names[::-1]]
+    if not names:
+        minus_ones = _filled(output, real, lambda x: -torch.ones_like(x))
+        candidates = [0.0 - float(_call(reader, output, minus_ones)[0].flatten()[0].real)]
     # 1e-6 leaves room for a module that works in float32.
-    tolerance = max(1e-6, 2 * torch.finfo(real).eps)
-    for ours, theirs in zip(expected, _call(reader, output, x), strict=True):
-        if not torch.allclose(ours, theirs, rtol=tolerance, atol=torch.finfo(real).tiny):
-            raise Refusal(_NOT_AN_ACTIVATION)
-    return parameter if isinstance(slope, Tensor) and parameter else float(slope)
+    rtol, atol = max(1e-6, 2 * torch.finfo(real).eps), torch.finfo(real).tiny
+    for slope in candidates:
+        expected = _activated(x, output.settings, reader, slope)
+        if all(torch.allclose(a, b, rtol, atol) for a, b in zip(expected, found, strict=True)):
+            return slope
+    raise Refusal(_NOT_AN_ACTIVATION)
+
+
+def _filled(output: Output, real: torch.dtype, value: Callable[[Tensor], Tensor]) -> Tensors:
+    tensors = []
+    for like in output.tensors:
+        dtype = real.to_complex() if like.is_complex() else real
+        tensor = torch.empty_like(like, dtype=dtype, device=output.device)
+        scalars = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        scalars.copy_(value(scalars))
+        tensors.append(tensor)
+    return tuple(tensors)
+
+
+def _activated(x: Tensors, settings: Settings, reader: nn.Module, slope: Slope) -> Tensors:
+    """What a fused norm would make of `x`."""
+    re, im = split_parts(x, settings)
+    factors: Sequence[Tensor | float]
+    if isinstance(slope, tuple):
+        channels = channels_of(x, settings)
+        slopes = learned_slopes(reader, slope, channels)
+        if any(len(each) not in (1, channels) for each in slopes):
+            raise Refusal("has neither one slope nor one for each channel")
+        shape = [-1 if axis == settings.channel_dim else 1 for axis in range(re.ndim)]
+        factors = [each.view(shape) for each in slopes]
+    else:
+        factors = [slope]
+    pair = re.where(re > 0, re * factors[0]), im.where(im > 0, im * factors[-1])
+    return join_parts(pair, x, settings)
 
 
 def _call(reader: nn.Module, output: Output, tensors: Sequence[Tensor]) -> list[Tensor]:

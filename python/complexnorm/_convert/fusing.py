@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from .._core.containers import tensors_in
 from .._core.torch_private import call_is_only_forward
 from .._layers.fused_activation import set_fused
-from .._layers.fusion import Fusion, Path, WeakModule, configuration_of, unfuse
+from .._layers.fusion import (
+    Fusion,
+    Path,
+    Slope,
+    WeakModule,
+    configuration_of,
+    learned_slopes,
+    unfuse,
+)
 from .._layers.tracking import TrackingNorm
 from .._routes.invertibility import InvertibilityTests
 from .activations import slope_of, sole_reader
@@ -71,6 +79,8 @@ def _plan(
         raise Refusal(f"its output goes into {title}, which {refusal}") from None
     if norm.inplace and slope == 0:
         raise Refusal("ReLU cannot work in place")
+    if norm.inplace and _has_two_slopes(norm, activation, slope):
+        raise Refusal("a slope for each part cannot work in place")
     # A shared activation may have a place in every block.
     norm_path, activation_path = max(
         itertools.product(paths[norm], paths[activation]), key=lambda pair: _shared_length(*pair)
@@ -87,8 +97,14 @@ def _plan(
         configuration=configuration_of(activation),
         slope=slope,
         channel_dim=outputs[0].settings.channel_dim,
-        tests=tests if isinstance(slope, str) or slope > 0 else None,
+        tests=tests if isinstance(slope, tuple) or slope > 0 else None,
     )
+
+
+def _has_two_slopes(norm: TrackingNorm, activation: nn.Module | None, slope: Slope) -> bool:
+    if activation is None or not isinstance(slope, tuple):
+        return False
+    return len(learned_slopes(activation, slope, norm.num_features)) == 2
 
 
 def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
@@ -136,7 +152,10 @@ def _proven(
     proven: Fusions = {}
     for norm, fusion in planned.items():
         # A model that writes to the activation's result, say, can still be fused.
-        for attempt in (fusion, replace(fusion, tests=None)):
+        attempts = [fusion, replace(fusion, tests=None)]
+        if _has_two_slopes(norm, fusion.find_activation(), fusion.slope):
+            attempts.pop()  # they are fused only to keep the output
+        for attempt in attempts:
             if passes({**proven, norm: attempt}):
                 proven[norm] = attempt
                 break

@@ -56,7 +56,7 @@ class Call:
     settings: Settings
     weight: Tensors = ()
     bias: Tensors = ()
-    slope: Tensors = ()  # a learned one
+    slope: Tensors = ()  # a learned one; only with `saves_output`, one for each part
     running_mean: Tensors = ()
     running_cov: Tensors = ()
     update: Update | None = None  # only with batch statistics

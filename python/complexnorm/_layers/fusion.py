@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.call import Call
+from .._core.call import Call, channels_of
 from .._core.checks import Input
+from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward, view_base
 from .._routes.autograd import records_graph
 from .._routes.choice import forward_route
@@ -23,6 +24,8 @@ from . import receipts
 from .fused_activation import FusedActivation, set_fused
 
 Path = tuple[str, ...]  # the names that lead from a module down to another
+# A constant, or the names of the activation's parameters: one, or one for each part.
+Slope = float | tuple[str, ...]
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SETTING_TYPES = frozenset({bool, int, float, str, FunctionType, BuiltinFunctionType})
@@ -65,8 +68,8 @@ class Fusion:
     norm_path: Path
     activation_path: Path
     configuration: list[object] | None
-    slope: float | str  # a constant, or the name of the activation's parameter
-    channel_dim: int  # along which that parameter was seen to lie
+    slope: Slope
+    channel_dim: int  # along which a learned one was seen to lie
     tests: InvertibilityTests | None  # if backward should work from the output
 
     def normalize(self, norm: nn.Module, call: Call) -> Input:
@@ -74,15 +77,28 @@ class Fusion:
         fused = None if activation is None else self._with_slope(call, activation)
         if activation is None or fused is None or forward_route(fused) != "direct":
             return normalize(call)
-        if fused.slope and fused.slope[0].untyped_storage().nbytes() == 0:  # FSDP has freed it
+        if any(slope.untyped_storage().nbytes() == 0 for slope in fused.slope):  # FSDP freed it
             return normalize(call)
-        if self.tests and not fused.settings.inplace and records_graph(fused):
-            capturing = is_capturing(fused.input[0])
-            fused.saves_output = not capturing and self.tests.is_invertible(id(self), fused)
+        fused.saves_output = self._may_save_output(fused)
+        if len(fused.slope) == 2 and not fused.saves_output:  # there would be nothing to gain
+            return normalize(call)
         output = normalize(fused)
         for part in output if isinstance(output, tuple) else (output,):
             receipts.issue(part, activation)
         return output
+
+    def _may_save_output(self, call: Call) -> bool:
+        tests = self.tests
+        if (
+            not tests
+            or call.settings.inplace
+            or not records_graph(call)
+            or is_capturing(call.input[0])
+        ):
+            return False
+        calls = [replace(call, slope=(slope,)) for slope in call.slope] or [call]
+        answers = [tests.is_invertible((id(self), part), each) for part, each in enumerate(calls)]
+        return all(answers)
 
     def find_activation(self) -> nn.Module | None:
         return _descendant(self.ancestor(), self.activation_path)
@@ -105,14 +121,22 @@ class Fusion:
             self.slope == 0 or any(view_base(x) is not None for x in call.input)
         ):
             return None
-        if not isinstance(self.slope, str):
+        if not isinstance(self.slope, tuple):
             return replace(call, settings=replace(settings, negative_slope=self.slope))
-        slope: Tensor = operator.attrgetter(self.slope)(activation)
-        if slope.device != call.input[0].device:  # it is offloaded until the activation's turn
-            return None
-        if slope.numel() > 1 and settings.channel_dim != self.channel_dim:
-            return None
-        return replace(call, slope=(slope if slope.ndim == 1 else slope.reshape(-1),))
+        slopes = learned_slopes(activation, self.slope, channels_of(call.input, settings))
+        for slope in slopes:
+            if slope.device != call.input[0].device:  # it is offloaded until the activation's turn
+                return None
+            if slope.numel() > 1 and settings.channel_dim != self.channel_dim:
+                return None
+        return replace(call, slope=slopes)
+
+
+def learned_slopes(activation: nn.Module, names: tuple[str, ...], channels: int) -> Tensors:
+    """Vectors: one for both parts, or one for each."""
+    found: list[Tensor] = [operator.attrgetter(name)(activation) for name in names]
+    slopes = tuple(slope if slope.ndim == 1 else slope.reshape(-1) for slope in found)
+    return slopes[0].chunk(2) if len(slopes) == 1 and len(slopes[0]) == 2 * channels else slopes
 
 
 def _descendant(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .._core.packing import Packings, Tensors, pack_gradient
 from .._core.torch_private import Watch, bare_apply, under_saved_tensor_hooks, watch_for_writes
 from .._kernels import launch, ops
 from .._reference import layer as reference
-from . import inplace
+from . import inplace, part_slopes
 from .choice import backward_route
 
 Forward = Callable[[Call], Tensors]  # it also sets call.statistics
@@ -93,11 +94,11 @@ class _Normalize(torch.autograd.Function):
             packings=packings,
         )
         route = backward_route(call)
-        if route == "direct":
-            gradients = launch.backward(call)
-        else:
+        backward = launch.backward
+        if route != "direct":
             backward = ctx.visible_backward if route == "visible" else _plain_backward
-            gradients = backward(call) if packings is None else _in_native_shapes(backward, call)
+            backward = backward if packings is None else partial(_in_native_shapes, backward)
+        gradients = part_slopes.backward(call, backward) if slopes == 2 else backward(call)
         return (
             *(gradients.input or (None,) * parts),
             *(gradients.weight or (None,) * weights),

@@ -1,5 +1,6 @@
 """Whether backward can recover the whitened samples from the output, and do without the input."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -33,14 +34,14 @@ class InvertibilityTests:
     """
 
     def __init__(self) -> None:
-        self._calls: dict[int, Call] = {}  # each layer's latest, in the order of their first
-        self._answers: dict[int, tuple[list[object], bool]] = {}
+        self._calls: dict[Hashable, Call] = {}  # each layer's latest, in the order of their first
+        self._answers: dict[Hashable, tuple[list[object], bool]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def is_invertible(self, layer: int, call: Call) -> bool:
-        """`layer` is any number that stands for the caller."""
+    def is_invertible(self, layer: Hashable, call: Call) -> bool:
+        """`layer` is anything that stands for the caller."""
         stamp, answer = self._answers.pop(layer, (None, False))
         if stamp == _stamp(call):
             return answer

@@ -152,11 +152,9 @@ class Arithmetic(nn.Module):
             return y
         if hasattr(self.activation, "weight"):  # torch's PReLU takes only its own dtype
             y = y.to(self.activation.weight.dtype)
-        if self.channel_dim == 1:
-            y = self.activation(y)
-        else:
-            y = self.activation(y.transpose(1, self.channel_dim)).transpose(1, self.channel_dim)
-        return y
+        dim = self.channel_dim
+        activated: Tensor = self.activation(y if dim == 1 else y.transpose(1, dim))
+        return activated if dim == 1 else activated.transpose(1, dim)
 
 
 class InferenceNorm(nn.Module):
