@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._core.call import Call
 from .._core.checks import check_input
@@ -96,7 +97,7 @@ class RealNorm(RealBatchNorm):
         state = [self.running_mean, self.running_var, self.weight, self.bias]
         x = input
         # TorchScript skips what follows only if this test stands alone.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if not is_scripting():  # noqa: SIM102
             if isinstance(input, Tensor):
                 x = input.to(torch.promote_types(input.dtype, torch.float32))
                 state = [t if t is None else t.to(x.dtype) for t in state]
