@@ -73,10 +73,11 @@ struct ChannelArray {
     set(c, m);
   }
 
-  // Whether `value` stays finite when stored.
+  // Whether `value` stays finite when stored: a mask of lanes, or an int. Callers join either with
+  // &, which Clang warns of for a bool.
   template <class T>
   CN_INLINE auto holds(const T& value) const {
-    return magnitude(value) <= T(largest_finite(dtype));
+    return +(magnitude(value) <= T(largest_finite(dtype)));
   }
 
  private:
