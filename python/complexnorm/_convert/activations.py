@@ -11,7 +11,7 @@ from .._core.containers import map_tensors, tensors_in
 from .._core.packing import Tensors
 from .._layers.fused_activation import unchanged
 from .._layers.fusion import Slope, configuration_of, learned_slopes
-from .._reference.forms import join_parts, split_parts
+from .._reference.forms import along_channels, join_parts, split_parts
 from .example import on_spare_state
 from .recognition import Refusal
 from .watching import Output, Visit
@@ -113,8 +113,7 @@ def _activated(x: Tensors, settings: Settings, reader: nn.Module, slope: Slope) 
         slopes = learned_slopes(reader, slope, channels)
         if any(len(each) not in (1, channels) for each in slopes):
             raise Refusal("has neither one slope nor one for each channel")
-        shape = [-1 if axis == settings.channel_dim else 1 for axis in range(re.ndim)]
-        factors = [each.view(shape) for each in slopes]
+        factors = [along_channels(each, re, settings) for each in slopes]
     else:
         factors = [slope]
     pair = re.where(re > 0, re * factors[0]), im.where(im > 0, im * factors[-1])

@@ -63,6 +63,7 @@ def on_spare_state(model: nn.Module, training: bool) -> Iterator[None]:
             for module in modules:
                 own = vars(module)
                 own.pop("_sync", None)
+                # An old pickle has OrderedDicts here, which map_tensors would pass by.
                 own["_parameters"], own["_buffers"] = (
                     dict(own["_parameters"]),
                     dict(own["_buffers"]),

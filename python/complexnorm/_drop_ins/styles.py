@@ -11,7 +11,6 @@ from .._core.containers import is_pair_object
 Normalize = Callable[[Any, str | None], Any]  # given the input and its layout
 
 STACKED_ALONG = {"axis 0": 0, "axis 1": 1, "axis 2": 2}
-_LAYOUTS = {"last": "last", "halves": "halves"}
 
 
 def bind(layer: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -44,9 +43,8 @@ def call_in_style(layer: Any, args: tuple[Any, ...], normalize: Normalize) -> An
     if style in STACKED_ALONG:
         return _stacked(input, STACKED_ALONG[style], normalize)
     if style == "batch halves":
-        if (
-            isinstance(input, Tensor) and 0 in input.stride()
-        ):  # or the output's halves might not join
+        # With an expanded input, joining the output's halves might take a copy.
+        if isinstance(input, Tensor) and 0 in input.stride():
             input = input.contiguous()
         return _stacked(input.unflatten(0, (2, -1)), 0, normalize).flatten(0, 1)
     if _has_halves_elsewhere(input, layer.complex_axis):
@@ -54,7 +52,7 @@ def call_in_style(layer: Any, args: tuple[Any, ...], normalize: Normalize) -> An
         pair = tuple(halves[k].clone() if layer.inplace else halves[k] for k in range(2))
         output = torch.cat(normalize(pair, None), layer.complex_axis)
         return input.copy_(output) if layer.inplace else output
-    return normalize(input, _LAYOUTS[style])
+    return normalize(input, style)  # "last" and "halves" are layouts too
 
 
 def _stacked(input: Tensor, axis: int, normalize: Normalize) -> Any:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.call import Call, optional
+from .forms import along_channels
 from .statistics import Statistics, float64
 
 
@@ -20,8 +21,7 @@ def apply(re: Tensor, im: Tensor, statistics: Statistics, call: Call) -> tuple[T
     weight, bias, slope = optional(call.weight), optional(call.bias), optional(call.slope)
 
     def spread(per_channel: Tensor) -> Tensor:
-        shape = [-1 if axis == settings.channel_dim else 1 for axis in range(re.ndim)]
-        return per_channel.to(real).to(re.device).reshape(shape)
+        return along_channels(per_channel.to(real).to(re.device), re, settings)
 
     gain = statistics.whitening
     if weight is not None:

@@ -30,6 +30,11 @@ def join_parts(pair: tuple[Tensor, Tensor], like: Tensors, settings: Settings) -
     return (torch.complex(*pair),)
 
 
+def along_channels(values: Tensor, part: Tensor, settings: Settings) -> Tensor:
+    """One value for each channel, or one for all, in the shape that broadcasts over `part`."""
+    return values.reshape([-1 if axis == settings.channel_dim else 1 for axis in range(part.ndim)])
+
+
 def _in_memory_format(x: Tensor, like: Tensor) -> Tensor:
     """Undo the reordering of cat and stack. Tracers and transforms choose their own strides."""
     if torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform():

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._core.call import BackwardCall, Call, Gradients, Settings
 from .._core.packing import Tensors
 from .._kernels import launch
-from .._reference.forms import join_parts, split_parts
+from .._reference.forms import along_channels, join_parts, split_parts
 
 
 def forward(call: Call) -> Tensors:
@@ -53,6 +53,5 @@ def _factors(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each part, and what the activation multiplies it by, in at least float32."""
     for part, slope in zip(split_parts(output, settings), slopes, strict=True):
-        shape = [-1 if axis == settings.channel_dim else 1 for axis in range(part.ndim)]
         real = torch.promote_types(part.dtype, torch.float32)
-        yield part, torch.where(part > 0, 1, slope.to(real).view(shape))
+        yield part, torch.where(part > 0, 1, along_channels(slope.to(real), part, settings))
