@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from . import memory, ratios, report
+from . import backend, memory, ratios, report
 from .cases import AWKWARD_CASES, CASES
 from .table import Row, measure_case
 from .timing import Timing
@@ -62,6 +62,12 @@ def _large_with_default_allocator() -> Row:
     return Row("large, default allocator", row["nbytes"], row["eager"], timings)
 
 
+def _plain_pytorch_backend() -> dict[str, dict[str, float]]:
+    environment = os.environ | {"COMPLEXNORM_BACKEND": "reference"}
+    command = [sys.executable, "-m", "benchmarks.backend"]
+    return dict(json.loads(subprocess.check_output(command, env=environment)))
+
+
 def main() -> None:
     arguments = _parse_arguments()
     if not arguments.cold and not _WARM_MEMORY.items() <= os.environ.items():
@@ -87,6 +93,12 @@ def main() -> None:
     if extras:
         print(report.markdown(["Ratio", "Value"], [(k, f"{v:.2f}") for k, v in extras.items()]))
 
+    without_kernels = {}
+    if everything and device.type == "cpu":
+        _progress("the plain-PyTorch backend")
+        without_kernels = _plain_pytorch_backend()
+        print(f"\n{backend.table(without_kernels)}")
+
     sizes = memory.measure_memory() if everything else {}
     if sizes:
         print(f"\n{memory.memory_table(sizes)}")
@@ -96,6 +108,7 @@ def main() -> None:
         "machine": machine,
         "table": [asdict(row) for row in rows],
         "ratios": extras,
+        "plain-PyTorch backend": without_kernels,
         "memory": sizes,
     }
     (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1))

@@ -7,7 +7,7 @@ from complexnorm._kernels import loader
 from complexnorm._routes import inplace
 from tests.support import selection
 
-collect_ignore = ["cuda"]  # those tests need builds of their own: see cuda/cuda.mk
+collect_ignore = ["cuda", "windows"]  # those tests need builds of their own: see their .mk files
 
 hypothesis.settings.register_profile(
     "seeded",

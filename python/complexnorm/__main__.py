@@ -20,6 +20,8 @@ def _check() -> bool:
 
 
 def _build() -> bool:
+    if variables.without_kernels() and not variables.reference_only():
+        raise BuildError(loader.NOT_ON_WINDOWS)
     for device_type in ("cpu", "cuda"):
         try:
             module = loader.build(device_type)

@@ -30,6 +30,14 @@ def test_transforms_are_detected():
     assert seen == [[False, False], [True, False], [False, True]]
 
 
+def test_views_can_go_untracked():
+    x = torch.ones(2, requires_grad=True)
+    with private.without_view_tracking():
+        view = x[0]
+    assert private.view_base(view) is None
+    assert not view.requires_grad
+
+
 @needs_torchscript
 def test_jit_tracing_is_detected():
     seen = [private.is_jit_tracing()]

@@ -165,7 +165,8 @@ def check_everything():
     check_subclass_is_synchronised_and_reverted()
     if dist.get_world_size() == 2:
         check_watchers_see_the_same_gradients()
-    for binaries in (loader._binaries, {"cpu": None}):  # the kernels, then the reference
+    kernels, reference = loader._binaries, {"cpu": None}
+    for binaries in (kernels, reference, reference if dist.get_rank() % 2 else kernels):
         with mock.patch.object(loader, "_binaries", binaries):
             check_uneven_chunks()
             check_lone_sample_gives_the_bias()

@@ -1,7 +1,6 @@
 """Checking torch and the compiler, and counting the parallelism."""
 
 import os
-import sys
 
 import pytest
 
@@ -16,7 +15,6 @@ GB = 10**9
     [
         (lambda patch: patch.setenv("CXX", "no-such-compiler"), "Install GCC or Clang"),
         (lambda patch: patch.setattr("sysconfig.get_path", lambda _: os.devnull), "python3-dev"),
-        (lambda patch: patch.setattr(sys, "platform", "win32"), "MSVC"),
     ],
 )
 def test_a_missing_tool_names_its_cure(remove, cure):

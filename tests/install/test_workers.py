@@ -23,6 +23,10 @@ class Normalising(Dataset):
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_worker_computes_what_its_parent_does(method):
+    check_a_worker_computes_what_its_parent_does(method)
+
+
+def check_a_worker_computes_what_its_parent_does(method):
     norm = cn.ComplexBatchNorm1d(
         3, eps=0.1, momentum=None, layout="last", activation=nn.PReLU(3, 0.5), inplace=True
     )

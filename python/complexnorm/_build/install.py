@@ -20,7 +20,7 @@ from .toolchain import BuildError, NoToolkitError, Torch
 def setup_arguments() -> dict[str, Any]:
     variables.check()
     commands: dict[str, type] = {"build_py": _BuildPackage}
-    if variables.reference_only():
+    if variables.without_kernels():
         return {"cmdclass": commands}
     if not find_torch():  # which an sdist can do without
         return {

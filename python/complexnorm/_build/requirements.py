@@ -25,7 +25,7 @@ _DESCRIBE_PYTHON = (
 
 def missing() -> Iterator[str]:
     variables.check()
-    if variables.reference_only():
+    if variables.without_kernels():
         return
     if find_torch():
         torch = Torch.imported()

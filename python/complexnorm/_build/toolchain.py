@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import sys
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
@@ -54,8 +53,6 @@ class Torch(NamedTuple):
 
 
 def check_compiler() -> None:
-    if sys.platform == "win32":
-        raise BuildError(f"complexnorm's kernels cannot be built with MSVC; {WITHOUT_KERNELS}.")
     compiler = os.environ.get("CXX", "c++")
     if shutil.which(compiler) is None:
         raise BuildError(

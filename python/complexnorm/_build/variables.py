@@ -1,6 +1,7 @@
 """The environment variables that steer building and loading. An empty one counts as unset."""
 
 import os
+import sys
 
 from .sizes import parse_bytes
 
@@ -21,6 +22,11 @@ def reference_only() -> bool:
     return _choice("COMPLEXNORM_BACKEND", "reference") == "reference"
 
 
+def without_kernels() -> bool:
+    """By choice, or because they need GCC's or Clang's vector extensions, which MSVC lacks."""
+    return reference_only() or sys.platform == "win32"
+
+
 def build_memory() -> int | None:
     value = os.environ.get("COMPLEXNORM_BUILD_MEMORY")
     return parse_bytes(value, "COMPLEXNORM_BUILD_MEMORY") if value else None
@@ -39,6 +45,9 @@ def check() -> None:
     """Raise on a bad value of any of our own variables, even one that is not needed yet."""
     for read in (jit_forced, cuda_required, reference_only, build_memory):
         read()
+    if sys.platform == "win32" and (jit_forced() or cuda_required()):
+        name = "COMPLEXNORM_JIT" if jit_forced() else "COMPLEXNORM_CUDA"
+        raise ValueError(f"{name}=1 asks for complexnorm's kernels, which need Linux or WSL")
 
 
 def _choice(name: str, *allowed: str) -> str | None:

@@ -13,6 +13,14 @@ from .packing import Packings, Tensors, unpack, unpack_matrix
 # Values of the ops' `layout` argument.
 COMPLEX_OR_PAIR, LAST, HALVES = 0, 1, 2
 
+# Which samples share statistics: a channel's, those of some channels of one entry of the batch
+# (axis 0), or all channels at one position.
+BATCH, GROUP, ROWS = 0, 1, 2
+
+# What they are divided by: their covariance's root, each part's deviation, their deviation in the
+# plane, or their root mean square with the mean left in. csrc/core/statistics.h has these numbers.
+WHITEN, SPLIT, CIRCULAR, RMS = 0, 1, 2, 3
+
 # Columns of the float64 tensors that mirror the structs in csrc/core.
 MOMENTS_WIDTH = 6
 AFFINE_GRADIENTS_WIDTH = 6
@@ -29,7 +37,9 @@ class Settings:
     channel_dim: int
     batch_statistics: bool  # otherwise the running statistics normalise
     eps: float
-    whiten: bool = True
+    statistic: int = WHITEN
+    pooling: int = BATCH
+    set_channels: int = 1  # with GROUP pooling
     correction: int = 0  # 1 normalises by the unbiased covariance
     negative_slope: float | None = None  # of an activation whose slope is not learned
     process_group: dist.ProcessGroup | None = None  # the ranks to pool batch statistics with
@@ -37,6 +47,10 @@ class Settings:
     # One library can switch these two steps off, which only plain PyTorch implements.
     centre: bool = True
     scale: bool = True
+
+    @property
+    def whiten(self) -> bool:
+        return self.statistic == WHITEN
 
 
 @dataclass(slots=True)
@@ -116,6 +130,10 @@ class UpdateCall:
     packings: Packings | None = None
 
 
+def statistic_for(whiten: bool, circular: bool = False) -> int:
+    return CIRCULAR if circular else WHITEN if whiten else SPLIT
+
+
 def unpacked(stored: Tensors, packing: int) -> Tensors:
     return (unpack(stored, packing),) if stored else ()
 
@@ -126,6 +144,10 @@ def present(tensor: Tensor | None) -> Tensors:
 
 def optional(tensors: Tensors) -> Tensor | None:
     return tensors[0] if tensors else None
+
+
+def complex_ndim(input: Tensors, settings: Settings) -> int:
+    return input[0].ndim - (settings.layout == LAST)
 
 
 def channels_of(input: Tensors, settings: Settings) -> int:

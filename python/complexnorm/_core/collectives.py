@@ -1,8 +1,5 @@
 """The two collectives of a synchronised layer, and its hold on a process group."""
 
-from typing import Any
-
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,26 +19,6 @@ def gather(local: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def add_up(local: Tensor, group: dist.ProcessGroup) -> None:
     dist.all_reduce(local, group=group)
-
-
-class DifferentiableGather(torch.autograd.Function):
-    """`gather` for the reference. Its backward is a collective, so it has to run on every rank.
-
-    `anchors` see to that: they put it in the graph of a rank that needs only their gradients.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, group: dist.ProcessGroup, *anchors: Tensor) -> Tensor:
-        ctx.group, ctx.anchors = group, len(anchors)
-        return gather(local, group)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("complexnorm cannot take higher derivatives of a synchronised layer")
-        total = gradients[0].clone(memory_format=torch.contiguous_format)
-        add_up(total, ctx.group)
-        return total[dist.get_rank(ctx.group)], None, *[None] * ctx.anchors
 
 
 class GroupHandle:

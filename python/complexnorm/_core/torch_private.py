@@ -119,6 +119,11 @@ def below_autograd() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def without_view_tracking() -> AbstractContextManager[None]:
+    """Below autograd, and views and writes leave no record. That makes small operations cheaper."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its provisions for torch.func, which take a third of its time."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.call import COMPLEX_OR_PAIR, Call, Settings, Update, present
+from .._core.call import COMPLEX_OR_PAIR, SPLIT, Call, Settings, Update, present
 from .._core.checks import check_eps
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
@@ -70,7 +70,7 @@ class ChildBatchNorm(RealBatchNorm):
             channel_dim=1,
             batch_statistics=True,
             eps=check_eps(self.eps),
-            whiten=False,
+            statistic=SPLIT,
             process_group=group,
         )
         call = Call(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .._core.call import Call, Settings, Update
+from .._core.call import SPLIT, Call, Settings, Update
 from .._core.checks import Input, check_eps
 from .._core.collectives import GroupHandle
 from .._core.packing import Tensors
@@ -81,7 +81,7 @@ class SplitDropIn(DropIn):
             channel_dim=channel_dim,
             batch_statistics=True,
             eps=0.0,
-            whiten=False,
+            statistic=SPLIT,
             inplace=self.inplace,
         )
         re, im = self._state_owners()

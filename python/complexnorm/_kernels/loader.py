@@ -21,6 +21,10 @@ from . import scratch
 _TORCH = Torch.imported()
 _PACKAGE = Path(__file__).parents[1]  # where an installation puts the binaries
 _BUILD_COMMAND = "`python -m complexnorm build`"
+NOT_ON_WINDOWS = (
+    "complexnorm's kernels need Linux or WSL, so on Windows it runs slower plain PyTorch, with the "
+    "same results. Set COMPLEXNORM_BACKEND=reference to silence this."
+)
 
 _lock = threading.RLock()
 _binaries: dict[str, ModuleType | None] = {}
@@ -115,7 +119,7 @@ def is_installed(module: ModuleType) -> bool:
 
 
 def _wanted(device_type: str) -> bool:
-    if variables.reference_only():
+    if variables.without_kernels():
         return False
     if device_type == "cuda":  # ROCm calls its devices "cuda" too
         return variables.cuda_required() or not (variables.cuda_forbidden() or _TORCH.cuda is None)
@@ -124,6 +128,9 @@ def _wanted(device_type: str) -> bool:
 
 def _first_use(device_type: str) -> ModuleType | None:
     if not _wanted(device_type):
+        is_forced_on_user = variables.without_kernels() and not variables.reference_only()
+        if is_forced_on_user and not _binaries:  # once, whichever device comes first
+            warnings.warn(NOT_ON_WINDOWS, stacklevel=2)
         return None
     if device_type != "cpu" and binary("cpu") is None:  # it declares the ops
         return None

@@ -23,6 +23,7 @@ from .._core.call import (
     UpdateCall,
     optional,
     present,
+    statistic_for,
 )
 from .._core.packing import Packings, Tensors
 from .._core.torch_private import process_group_named
@@ -213,7 +214,7 @@ def _shared_fields(arguments: Arguments) -> dict[str, Any]:
         channel_dim=arguments["channel_dim"],
         batch_statistics=arguments.get("batch_statistics", arguments.get("running_mean") is None),
         eps=arguments.get("eps", 0.0),
-        whiten=arguments["whiten"],
+        statistic=statistic_for(arguments["whiten"]),
         correction=arguments["correction"],
         negative_slope=arguments["negative_slope"],
         process_group=None if group_name is None else process_group_named(group_name),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._core.call import Call, Settings, Update
+from .._core.call import Call, Settings, Update, statistic_for
 from .._core.checks import (
     Input,
     check_eps,
@@ -169,7 +169,7 @@ class ComplexBatchNorm(TrackingNorm):
             channel_dim=channel_dim,
             batch_statistics=learning or not tracks,
             eps=check_eps(self.eps),
-            whiten=self.whiten,
+            statistic=statistic_for(self.whiten),
             inplace=self.inplace,
         )
         call = Call(input, settings)

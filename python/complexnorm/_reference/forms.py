@@ -20,13 +20,25 @@ def split_parts(parts: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
     return x[..., 0], x[..., 1]
 
 
+def parts_first(parts: Tensors, settings: Settings) -> Tensor:
+    """The real (2, ...) of the complex shape: a view, unless it comes from a pair."""
+    x = parts[0]
+    if len(parts) == 2:
+        return torch.stack(parts)
+    if settings.layout == HALVES:
+        axis = settings.channel_dim
+        return x.unflatten(axis, (2, x.shape[axis] // 2)).movedim(axis, 0)
+    x = x if settings.layout == LAST else torch.view_as_real(x.resolve_conj())
+    return x.movedim(x.ndim - 1, 0)
+
+
 def join_parts(pair: tuple[Tensor, Tensor], like: Tensors, settings: Settings) -> Tensors:
     if len(like) == 2:
         return pair
     if settings.layout == HALVES:
-        return (_in_memory_format(torch.cat(pair, settings.channel_dim), like[0]),)
+        return (in_memory_format(torch.cat(pair, settings.channel_dim), like[0]),)
     if settings.layout == LAST:
-        return (_in_memory_format(torch.stack(pair, -1), like[0]),)
+        return (in_memory_format(torch.stack(pair, -1), like[0]),)
     return (torch.complex(*pair),)
 
 
@@ -35,8 +47,11 @@ def along_channels(values: Tensor, part: Tensor, settings: Settings) -> Tensor:
     return values.reshape([-1 if axis == settings.channel_dim else 1 for axis in range(part.ndim)])
 
 
-def _in_memory_format(x: Tensor, like: Tensor) -> Tensor:
+def in_memory_format(x: Tensor, like: Tensor) -> Tensor:
     """Undo the reordering of cat and stack. Tracers and transforms choose their own strides."""
-    if torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform():
-        return x
-    return x if x.stride() == like.stride() else torch.empty_like(like).copy_(x)
+    return x if is_traced() or x.stride() == like.stride() else torch.empty_like(like).copy_(x)
+
+
+def is_traced() -> bool:
+    """Whether the operations are being compiled, recorded or transformed."""
+    return torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform()

@@ -1,98 +1,115 @@
-"""From samples or running statistics to each channel's mean and whitening matrix, in float64."""
+"""From samples or running statistics to each set's mean and whitening matrix, in float64."""
 
+import math
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._core.call import Settings
+from .._core import collectives
+from .._core.call import RMS, SPLIT, STATISTICS_WIDTH, WHITEN, Settings
+from .algebra import matrix_of, may_overwrite
+from .arrangement import Arrangement
+from .precision import beside_float64
 
 # The least determinant, relative to the product of the variances, that rounding can resolve.
 FLOAT64_FLOOR = 2.0**-48
 _FLOAT32_FLOOR = 2.0**-22
 
+Count = int | Tensor  # a tensor if it comes from other ranks
+Symmetric = tuple[Tensor, Tensor, Tensor]  # the entries xx, xy and yy
 
-class Statistics(NamedTuple):
-    samples: Tensor  # (C, 1, 1); 0 with running statistics
-    mean: Tensor  # (C, 2)
-    covariance: Tensor  # (C, 2, 2), biased and without eps
-    whitening: Tensor  # (C, 2, 2)
 
-    @classmethod
-    def from_table(cls, table: Tensor) -> "Statistics":
-        """Name the columns of the kernels' `statistics` tensor."""
-        count, mean, covariance, whitening = table.split([1, 2, 4, 4], dim=1)
-        square = (-1, 2, 2)
-        return cls(count[:, None], mean, covariance.reshape(square), whitening.reshape(square))
+class Moments(NamedTuple):
+    samples: Count  # in each set
+    mean: Tensor
+    covariance: Symmetric  # biased, and without eps
 
     def to_table(self) -> Tensor:
-        return torch.cat([field.detach().flatten(1) for field in self], dim=1)
+        """The kernels' `statistics` tensor, as far as the update of running statistics reads it."""
+        xx, xy, yy = self.covariance
+        zero = torch.zeros_like(xx)
+        columns = [zero + self.samples, *self.mean.unbind(), xx, xy, xy, yy, *[zero] * 4]
+        return torch.stack(columns, -1).detach().view(-1, STATISTICS_WIDTH)
 
 
-def float64(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+def at_least_one(count: Count) -> Count:
+    return count.clamp_min(1) if isinstance(count, Tensor) else torch.sym_max(count, 1)
 
 
-def identity(like: Tensor) -> Tensor:
-    return torch.eye(2, dtype=like.dtype, device=like.device)
+def count_along(samples: Tensor, axes: list[int]) -> int:
+    return math.prod([samples.shape[axis] for axis in axes])
 
 
-def moments_of(re: Tensor, im: Tensor, channel_dim: int) -> Tensor:
-    """Count, mean and M2, as the 1 + 2 + 4 columns of one tensor."""
-    x = torch.stack([float64(part).movedim(channel_dim, 0).flatten(1) for part in (re, im)], dim=1)
-    count = torch.ones_like(x[:, 0]).sum(1, keepdim=True)
-    pivot = x[:, :, :1].detach().sum(2)  # the first sample, or zero if there is none
-    offsets = x - pivot[:, :, None]
-    shift = offsets.sum(2) / count.clamp_min(1)
-    centred = offsets - shift[:, :, None]
-    return torch.cat([count, pivot + shift, (centred @ centred.transpose(1, 2)).flatten(1)], dim=1)
+def moments_of(samples: Tensor, arrangement: Arrangement, settings: Settings) -> Moments:
+    """The error bounds need these in float64: float32 would lose the minor axis of thin data."""
+    axes = arrangement.pooled_axes
+    count = count_along(samples, axes)
+    divisor = at_least_one(count)
+    x = arrangement.planar(beside_float64(samples), torch.float64)
+    mean, out = x.sum(axes, keepdim=True) / divisor, x if may_overwrite(x) else None
+    if settings.statistic == RMS:
+        mean = torch.zeros_like(mean)
+    else:
+        x = torch.sub(x, mean, out=out)
+    if settings.statistic == SPLIT:  # whose running covariance stays diagonal
+        xy = torch.zeros_like(mean[0])
+    else:
+        xy = torch.mul(*x.unbind()).sum(axes, keepdim=True) / divisor
+    xx, yy = (arrangement.sum_of_squares(x) / divisor).unbind()
+    moments = Moments(count, mean, (xx, xy, yy))
+    if settings.process_group is None:
+        return moments
+    count, mean, (xx, pooled_xy, yy) = _over_all_ranks(moments, settings.process_group)
+    return Moments(count, mean, (xx, xy if settings.statistic == SPLIT else pooled_xy, yy))
 
 
-def merge(gathered: Tensor) -> Tensor:
-    """Pool the moments of all ranks, around the mean of the fullest."""
-    counts, means, m2s = gathered.split([1, 2, 4], dim=2)
-    count = counts.sum(0)
-    pivot = means.detach().take_along_dim(counts.argmax(0, keepdim=True), dim=0)[0]
-    shift = (counts * (means - pivot)).sum(0) / count.clamp_min(1)
-    gaps = means - pivot - shift
-    between = (counts * gaps)[..., :, None] * gaps[..., None, :]
-    return torch.cat([count, pivot + shift, (m2s + between.flatten(2)).sum(0)], dim=1)
+def _over_all_ranks(own: Moments, group: dist.ProcessGroup) -> Moments:
+    """Ranks send what the kernels send: for each channel the count, the mean and M2's entries."""
+    m2 = [entry * own.samples for entry in own.covariance]
+    message = torch.stack([torch.full_like(m2[0], own.samples), *own.mean.unbind(), *m2], -1)
+    counts, means, m2s = collectives.gather(message, group).movedim(-1, 0).split([1, 2, 3])
+    count = counts.sum(1)[0]
+    # Around the mean of the fullest rank, so that a constant channel stays exactly constant.
+    pivot = means.detach().take_along_dim(counts.argmax(1, keepdim=True), dim=1)
+    shift = (counts * (means - pivot)).sum(1, keepdim=True) / at_least_one(count)
+    re, im = (means - pivot - shift).unbind()
+    between = counts * torch.stack([re * re, re * im, im * im])
+    xx, xy, yy = ((m2s + between).sum(1) / at_least_one(count)).unbind()
+    return Moments(count, (pivot + shift)[:, 0], (xx, xy, yy))
 
 
-def batch_statistics(moments: Tensor, settings: Settings) -> Statistics:
-    count, m2 = moments[:, :1, None].detach(), moments[:, 3:].reshape(-1, 2, 2)
-    if not settings.whiten:
-        m2 = m2 * identity(m2)
-    used = m2 / (count - settings.correction).clamp_min(1)
-    whitening = inverse_root(used, settings.eps, FLOAT64_FLOOR)
-    return Statistics(count, moments[:, 1:3], m2 / count.clamp_min(1), whitening)
+def as_used(xx: Tensor, xy: Tensor, yy: Tensor, statistic: int) -> Symmetric:
+    """What `statistic` sees of a covariance."""
+    if statistic == WHITEN:
+        return xx, xy, yy
+    if statistic != SPLIT:
+        xx = yy = xx + yy
+    return xx, torch.zeros_like(xy), yy
 
 
-def running_statistics(mean: Tensor, cov: Tensor, settings: Settings) -> Statistics:
-    stored = float64(cov)
-    covariance = (
-        (stored + stored.transpose(1, 2)) / 2 if settings.whiten else stored * identity(stored)
-    )
+def batch_whitening(moments: Moments, settings: Settings) -> Tensor:
+    used = as_used(*moments.covariance, settings.statistic)
+    if settings.correction:
+        count, freedom = moments.samples, at_least_one(moments.samples - settings.correction)
+        used = used[0] * count / freedom, used[1] * count / freedom, used[2] * count / freedom
+    return inverse_root(*used, settings.eps, FLOAT64_FLOOR)
+
+
+def running_whitening(cov: Tensor, settings: Settings) -> Tensor:
+    """Rounding, or a checkpoint from elsewhere, may have left a matrix that is no covariance."""
+    xx, xy, yx, yy = beside_float64(cov).double().flatten(0, 1).unbind()
+    xx, xy, yy = as_used(xx.clamp_min(0), (xy + yx) / 2, yy.clamp_min(0), settings.statistic)
+    largest = (xx * yy).sqrt()
     floor = FLOAT64_FLOOR if cov.dtype == torch.float64 else _FLOAT32_FLOOR
-    whitening = inverse_root(covariance, settings.eps, floor)
-    count = torch.zeros_like(covariance[:, :1, :1])
-    return Statistics(count, float64(mean).clone(), covariance, whitening)
+    return inverse_root(xx, xy.clamp(-largest, largest), yy, settings.eps, floor)
 
 
-def _repaired(value: Tensor, clamped: Tensor) -> Tensor:
-    """`clamped`, with the derivatives of `value`: the clamps here only undo rounding."""
-    return clamped.detach() + (value - value.detach())
-
-
-def inverse_root(covariance: Tensor, eps: float, floor: float) -> Tensor:
-    """(V + eps I)^(-1/2) = adj(M + s I) / (s t), where s^2 = det M and t^2 = tr M + 2 s."""
-    a, b, d = covariance[:, 0, 0], covariance[:, 0, 1], covariance[:, 1, 1]
-    a, d = _repaired(a, a.clamp_min(0)), _repaired(d, d.clamp_min(0))
-    largest = (a * d).sqrt()
-    b = _repaired(b, torch.minimum(torch.maximum(b, -largest), largest))
-    bare = a * d - b * b
-    det = _repaired(bare, bare.clamp_min(0)) + eps * (a + d + eps)
-    s = torch.maximum(det, floor * a * d).sqrt()
-    t = (a + d + 2 * eps + 2 * s).sqrt()
-    root = torch.stack([d + eps + s, -b, -b, a + eps + s], dim=1) / s[:, None] / t[:, None]
-    return root.reshape(-1, 2, 2)
+def inverse_root(xx: Tensor, xy: Tensor, yy: Tensor, eps: float, floor: float) -> Tensor:
+    """M^(-1/2) = adj(M + s I) / (s t), where M = V + eps I, s^2 = det M and t^2 = tr M + 2 s."""
+    a, d = xx + eps, yy + eps
+    product = a * d
+    s = torch.maximum(torch.addcmul(product, xy, xy, value=-1), floor * product).sqrt()
+    a, b, d = a + s, -xy, d + s
+    return matrix_of(d, b, b, a) / (s * (a + d).sqrt())

@@ -1,4 +1,4 @@
-"""The autograd Function behind every forward that runs on the kernels."""
+"""The autograd Function behind every forward whose backward is in closed form."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +12,13 @@ from .._core.call import BackwardCall, Call, Gradients, backward_reads_samples, 
 from .._core.packing import Packings, Tensors, pack_gradient
 from .._core.torch_private import Watch, bare_apply, under_saved_tensor_hooks, watch_for_writes
 from .._kernels import launch, ops
-from .._reference import layer as reference
+from .._reference import by_autograd
 from . import inplace, part_slopes
-from .choice import backward_route
+from .choice import Route, backward_route
 
 Forward = Callable[[Call], Tensors]  # it also sets call.statistics
 Backward = Callable[[BackwardCall], Gradients]
+Backwards = dict[Route, Backward]
 
 
 def records_graph(call: Call) -> bool:
@@ -28,13 +29,18 @@ def records_graph(call: Call) -> bool:
     return False
 
 
-def differentiable(
-    call: Call, forward: Forward, visible_backward: Backward = ops.normalize_backward
-) -> Tensors:
+def backwards(
+    direct: Backward = launch.backward, visible: Backward = ops.normalize_backward
+) -> Backwards:
+    """What to run on each route that a backward may take."""
+    return {"direct": direct, "visible": visible, "plain": _plain_backward}
+
+
+def differentiable(call: Call, forward: Forward, on_routes: Backwards | None = None) -> Tensors:
     """Run `forward` as one node of autograd's graph."""
     watches: list[Watch] = []
     tensors = call.input + call.weight + call.bias + call.slope
-    output = _apply(*tensors, (call, forward, visible_backward, watches))
+    output = _apply(*tensors, (call, forward, on_routes or _ON_KERNELS, watches))
     # Autograd notices a write to a saved tensor by itself, except under saved-tensor hooks.
     if (call.settings.inplace or call.saves_output) and under_saved_tensor_hooks():
         watches.extend(map(watch_for_writes, output))
@@ -45,7 +51,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
         call: Call
-        call, forward, visible_backward, watches = arguments[-1]
+        call, forward, on_routes, watches = arguments[-1]
         # Where the tensors of the weight, the bias and the slope start, and where they end.
         w = len(call.input)
         b = w + len(call.weight)
@@ -69,7 +75,7 @@ class _Normalize(torch.autograd.Function):
         # No tensors here: in place they would form a cycle, and running statistics move on.
         sizes = w, b - w, s - b, end - s
         ctx.plan = call.settings, call.packings, needs, sizes, saved_is_output
-        ctx.visible_backward, ctx.watches = visible_backward, watches
+        ctx.on_routes, ctx.watches = on_routes, watches
         return output
 
     @staticmethod
@@ -94,10 +100,9 @@ class _Normalize(torch.autograd.Function):
             packings=packings,
         )
         route = backward_route(call)
-        backward = launch.backward
-        if route != "direct":
-            backward = ctx.visible_backward if route == "visible" else _plain_backward
-            backward = backward if packings is None else partial(_in_native_shapes, backward)
+        backward = ctx.on_routes[route]
+        if route != "direct" and packings is not None:
+            backward = partial(_in_native_shapes, backward)
         gradients = part_slopes.backward(call, backward) if slopes == 2 else backward(call)
         return (
             *(gradients.input or (None,) * parts),
@@ -123,7 +128,10 @@ def _plain_backward(call: BackwardCall) -> Gradients:
             "complexnorm cannot batch gradients or take higher derivatives of a layer that keeps "
             "only its output. Call convert without `example`."
         )
-    return reference.backward(call)
+    return by_autograd.backward(call)
+
+
+_ON_KERNELS = backwards()
 
 
 def _in_native_shapes(backward: Backward, call: BackwardCall) -> Gradients:

@@ -49,7 +49,7 @@ def forward_route(call: Call) -> Route:
 
 
 def backward_route(call: BackwardCall) -> Route:
-    """For a forward that ran on the kernels."""
+    """For a forward that is one node of autograd's graph."""
     if torch.is_grad_enabled() or under_func_transform() or under_forward_ad():
         return "plain"
     if is_compiling():

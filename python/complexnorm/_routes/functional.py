@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from .._core.call import Call, Settings, Update, present
+from .._core.call import Call, Settings, Update, present, statistic_for
 from .._core.checks import check_eps, check_input, check_integer
 from .normalize import normalize
 
@@ -57,7 +57,7 @@ def complex_batch_norm(
         channel_dim=channel_dim % ndim,
         batch_statistics=bool(training),
         eps=check_eps(eps),
-        whiten=bool(whiten),
+        statistic=statistic_for(whiten),
         inplace=inplace,
     )
     call = Call(tensors, settings, weight=present(weight), bias=present(bias))

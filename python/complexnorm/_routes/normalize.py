@@ -8,17 +8,18 @@ from .._core.call import COMPLEX_OR_PAIR, Call, Update, UpdateCall, channels_of
 from .._core.checks import Input, check_momentum, check_tensors
 from .._core.packing import Tensors
 from .._core.torch_private import (
+    below_autograd,
     is_fake,
     is_jit_tracing,
     is_recomputing,
     under_func_transform,
     under_make_fx,
+    under_mode,
     view_base,
 )
 from .._kernels import launch, loader, ops
-from .._reference import layer as reference
 from .._reference import running as reference_running
-from . import inplace, part_slopes
+from . import inplace, part_slopes, plain
 from .autograd import Forward, differentiable, records_graph
 from .choice import forward_route
 
@@ -134,14 +135,15 @@ def _visible(call: Call) -> Tensors:
 
 
 def _plain(call: Call) -> Tensors:
-    output, statistics = reference.forward(call.unpacked())
-    if call.update is not None:
-        _update(call, call.update, statistics.to_table())
+    output, moments = plain.forward(call)
+    if call.update is not None and moments is not None:
+        count = None if isinstance(moments.samples, Tensor) else moments.samples
+        _update(call, call.update, moments.to_table(), count)
     return output
 
 
-def _update(call: Call, update: Update, statistics: Tensor) -> None:
-    """As one op, so that a forward and its checkpoint replay show the same operations."""
+def _update(call: Call, update: Update, statistics: Tensor, count: int | None = None) -> None:
+    """Watchers see one op, so that a forward and its checkpoint replay look the same."""
     update_call = UpdateCall(
         statistics=statistics,
         running_mean=call.running_mean,
@@ -151,6 +153,10 @@ def _update(call: Call, update: Update, statistics: Tensor) -> None:
     )
     if is_exporting() or (not is_compiling() and is_jit_tracing()):  # a stored graph
         reference_running.update_running_statistics(update_call)
+    elif count is not None and not (is_compiling() or under_mode()):
+        if not is_recomputing():
+            with below_autograd():
+                reference_running.update_running_statistics(update_call, count)
     else:
         ops.update_running_statistics(update_call)
 

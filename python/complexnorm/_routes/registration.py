@@ -19,7 +19,7 @@ from .._core.torch_private import (
 from .._kernels import launch, loader, ops
 from .._kernels.ops import Arguments, library
 from .._reference import running as reference_running
-from .autograd import Backward, Forward, differentiable
+from .autograd import Backward, Forward, backwards, differentiable
 
 
 def register() -> None:
@@ -138,7 +138,7 @@ def _with_autograd(
         with below_autograd():
             return op(call)
 
-    return differentiable(call, forward, backward_op), _statistics_of(call)
+    return differentiable(call, forward, backwards(visible=backward_op)), _statistics_of(call)
 
 
 def _refuse_derivative(name: str, arguments: Arguments) -> Any:

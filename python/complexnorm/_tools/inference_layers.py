@@ -11,7 +11,7 @@ from .._core.call import Call
 from .._core.checks import check_input
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
 from .._drop_ins.styles import bind, call_in_style
-from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_statistics
+from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_whitening
 
 
 def _spread(values: Tensor, x: Tensor, channel_dim: int) -> Tensor:
@@ -47,9 +47,9 @@ class Whitening(nn.Module):
         matrix = call.weight[0].double() if call.weight else mean + 1
         matrix = matrix.diag_embed() if matrix.ndim == 2 else matrix
         if not self.from_batch:
-            statistics = running_statistics(call.running_mean[0], call.running_cov[0], settings)
-            mean = statistics.mean if self.centre else mean
-            matrix = matrix @ statistics.whitening if self.scale else matrix
+            whitening = running_whitening(call.running_cov[0].movedim(0, -1), settings)
+            mean = call.running_mean[0].double() if self.centre else mean
+            matrix = matrix @ whitening.movedim(-1, 0) if self.scale else matrix
         (xx, xy), (yx, yy) = matrix.permute(1, 2, 0)
         # All are laid out as halves. A row of the matrix multiplies the part itself, or the other.
         buffers = {
@@ -81,12 +81,12 @@ class Whitening(nn.Module):
         rows = centred if self.centre else rows
         if self.scale:
             re, im = centred.chunk(2)
-            cross = (re * im).sum(1) * float(self.whiten)
-            m2 = torch.stack([(re * re).sum(1), cross, cross, (im * im).sum(1)], 1)
-            covariance = m2.reshape(-1, 2, 2) / (rows.size(1) - self.correction)
-            root = inverse_root(covariance, self.eps, self.floor).unsqueeze(-1)
+            freedom = rows.size(1) - self.correction
+            xx, yy = (re * re).sum(1) / freedom, (im * im).sum(1) / freedom
+            xy = (re * im).sum(1) / freedom * float(self.whiten)
+            root = inverse_root(xx, xy, yy, self.eps, self.floor).unsqueeze(-1)
             re, im = rows.chunk(2)
-            rows = torch.cat([root[:, k, 0] * re + root[:, k, 1] * im for k in range(2)])
+            rows = torch.cat([root[k, 0] * re + root[k, 1] * im for k in range(2)])
         return rows.reshape_as(moved).transpose(0, channel_dim)
 
 

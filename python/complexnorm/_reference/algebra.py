@@ -1,0 +1,59 @@
+"""2x2 linear algebra by elementwise operations, which a GPU's BLAS would be very slow at.
+
+A vector is a tensor (2, ...). A matrix is its two columns, and an affine map has its offset as a
+third. Columns are a tuple of vectors where they multiply, and one tensor where they are multiplied.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.torch_private import under_forward_ad, under_mode
+from .forms import is_traced
+
+Columns = Sequence[Tensor]
+
+
+def is_unobserved() -> bool:
+    """Whether nothing records the operations, or keeps their results."""
+    return not (torch.is_grad_enabled() or is_traced() or under_mode() or under_forward_ad())
+
+
+def may_overwrite(temporary: Tensor) -> bool:
+    return type(temporary) is Tensor and is_unobserved()
+
+
+def evaluate(f: Columns, vector: Tensor, added_to: Tensor | None = None) -> Tensor:
+    """`added_to` is a temporary."""
+    re, im = vector.unbind()
+    out = None
+    if may_overwrite(vector):  # left to itself, torch would lay the result out like f
+        out = torch.empty_like(vector) if added_to is None else added_to
+    if added_to is None:
+        y = torch.mul(re, f[0], out=out)
+    else:
+        y = torch.addcmul(added_to, re, f[0], out=out)
+    y = torch.addcmul(y, im, f[1], out=out)
+    # Apart, since the CPU does not vectorise an operation that broadcasts two operands.
+    return torch.add(y, f[2], out=out) if len(f) == 3 else y
+
+
+def times(matrix: Columns, columns: Tensor) -> Tensor:
+    re, im = columns.chunk(2, 1)
+    return torch.addcmul(re * matrix[0], im, matrix[1])
+
+
+def compose(outer: Columns, inner: Tensor) -> Columns:
+    """Of two affine maps."""
+    of_re, of_im, offset = times(outer, inner).unbind()
+    return of_re, of_im, offset + outer[2] if len(outer) == 3 else offset
+
+
+def matrix_of(xx: Tensor, xy: Tensor, yx: Tensor, yy: Tensor) -> Tensor:
+    return torch.stack([xx, yx, xy, yy]).unflatten(0, (2, 2))
+
+
+def diagonal_matrix(xx: Tensor, yy: Tensor) -> Tensor:
+    zero = torch.zeros_like(xx)
+    return matrix_of(xx, zero, zero, yy)

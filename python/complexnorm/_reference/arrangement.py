@@ -1,0 +1,116 @@
+"""Lays out the samples of every input form in one way, and knows which axes a norm pools.
+
+Samples are a real tensor (2, *shape), where shape is the complex one. For a group norm its channel
+axis is split in two: the set, and the channel within the set.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._core.call import BATCH, GROUP, Settings, channels_of, complex_ndim
+from .._core.packing import Tensors
+from .algebra import may_overwrite
+from .forms import in_memory_format, is_traced, join_parts, parts_first
+
+# torch.compile cannot trace dtype.to_real().
+_PARTS = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+
+
+class Arrangement:
+    """Axes count from the end, so that they hold for whatever has further axes in front."""
+
+    def __init__(self, like: Tensors, settings: Settings) -> None:
+        """`like` has the form, the dtype and the memory format that results get."""
+        self._like, self._settings = like, settings
+        x, channel_dim, channels = like[0], settings.channel_dim, channels_of(like, settings)
+        self._dtype = _PARTS.get(x.dtype, x.dtype)
+        self.real = torch.float64 if self._dtype == torch.float64 else torch.float32
+
+        members = settings.set_channels
+        on_channel_axes = (
+            [channels // members, members] if settings.pooling == GROUP else [channels]
+        )
+        after = complex_ndim(like, settings) - 1 - channel_dim
+        self._channel_shape = [1] * channel_dim + on_channel_axes + [1] * after
+        ndim = len(self._channel_shape)
+        self._is_channels_last = (
+            after > 0 and not is_traced() and x.stride(channel_dim) <= 2 < channels
+        )
+        self._before, self._after = list(range(-ndim, channel_dim - ndim)), list(range(-after, 0))
+        channel_axes, self.member_axis = list(range(channel_dim - ndim, -after)), -1 - after
+        # In memory, the batch comes before the parts: threads then keep their share of it from one
+        # operation to the next. Channels last stays so, as transposing it would double the time.
+        last = self._after + channel_axes if self._is_channels_last else channel_axes + self._after
+        axes = self._before + last
+        self._order = [axes[0], -1 - ndim, *axes[1:]] if after else [-1 - ndim, *axes]
+
+        # Those of the parameters' gradients, and those along which only the samples vary.
+        self.other_axes = self._before + self._after
+        if settings.pooling == BATCH:
+            self.pooled_axes = self.cell_axes = self.other_axes
+        elif settings.pooling == GROUP:
+            self.cell_axes = self.other_axes[1:]
+            self.pooled_axes = [*self.cell_axes, self.member_axis]
+        else:
+            self.pooled_axes = self.cell_axes = [self.member_axis]
+
+    def samples(self, tensors: Tensors) -> Tensor:
+        """Where they lie, unless they are a pair."""
+        x, axis = parts_first(tensors, self._settings), self._settings.channel_dim + 1
+        if self._settings.pooling == GROUP:
+            return x.unflatten(axis, self._channel_shape[axis - 1 : axis + 1])
+        return x
+
+    def planar(self, samples: Tensor, dtype: torch.dtype, uninitialised: bool = False) -> Tensor:
+        """A copy in which the parts are not interleaved, so that torch can vectorise."""
+        x = samples.permute([axis + samples.ndim for axis in self._order])  # ONNX needs that
+        if uninitialised:
+            x = x.new_empty(x.shape, dtype=dtype)
+        else:
+            x = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return x.permute([self._order.index(axis) for axis in range(-x.ndim, 0)])
+
+    def result(self, y: Tensor) -> Tensors:
+        """The way back from `samples`."""
+        if self._settings.pooling == GROUP:
+            y = y.flatten(self.member_axis - 1, self.member_axis)
+        re, im = (y if y.dtype == self._dtype else y.to(self._dtype)).unbind()
+        if len(self._like) == 2:  # autograd lets nobody write to views that were made together
+            re, im = re.clone(), im.clone()
+        joined = join_parts((re, im), self._like, self._settings)
+        return tuple(map(in_memory_format, joined, self._like))
+
+    def spread(self, state: Tensor) -> Tensor:
+        """From (C, ...) to the shape that broadcasts over the samples, with its axes reversed."""
+        reverse = state.permute(*range(state.ndim - 1, -1, -1))
+        return reverse.reshape(*reverse.shape[:-1], *self._channel_shape)
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """The way back from `spread`."""
+        flat = values.flatten(-len(self._channel_shape))
+        return flat.permute(*range(flat.ndim - 1, -1, -1))
+
+    def sum_of_squares(self, planar: Tensor) -> Tensor:
+        """Over each set."""
+        if self._after and not self._is_channels_last and may_overwrite(planar):
+            # One pass and no temporary, but no derivative at zero, and fast only on the last axis.
+            norms = torch.linalg.vector_norm(planar.flatten(self._after[0]), dim=-1)
+            planar = norms.view(*norms.shape, *[1] * len(self._after))
+        return (planar * planar).sum(self.pooled_axes, keepdim=True)
+
+    def sum_each(self, terms: Iterable[Tensor], axes: list[int]) -> Tensor:
+        """Stacks the sums of `terms`, which may be made one at a time.
+
+        Along adjacent axes torch sums as a tree, for which float32 is enough. Across a gap it may
+        add term by term, so the axes before the channels have a turn of their own.
+        """
+        first = [axis for axis in axes if axis not in self._before] or axes
+        sums = torch.stack([x.sum(first, keepdim=True) if first else x for x in terms])
+        second = [axis for axis in axes if axis not in first]
+        return sums.sum(second, keepdim=True) if second else sums
