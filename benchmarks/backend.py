@@ -1,4 +1,4 @@
-"""The plain-PyTorch backend against the textbook layer. Run it with COMPLEXNORM_BACKEND=reference."""
+"""Races the plain-PyTorch backend and the textbook layer. Set COMPLEXNORM_BACKEND=reference."""
 
 import json
 from functools import partial

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
+from complexnorm._libraries.table import libraries_of
 
 from . import contenders
 from .cases import CASES, FRAME, MEDIUM, Case
@@ -41,7 +42,7 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
 
 def drop_ins(device: torch.device, seconds: float) -> Ratios:
     for case, training in ((MEDIUM, True), (FRAME, True), (FRAME, False)):
-        for name in cn.compat.names():
+        for name in libraries_of("batch"):
             steps = drop_in_steps(name, case, training, device)
             work = "step" if training else "eval"
             ratio = _over_first(steps, seconds / 4)["drop-in"]

@@ -26,8 +26,43 @@ int checked_correction(const char* name, int64_t correction) {
 }
 
 Mode checked_mode(const Settings& settings) {
-  return {settings.batch_statistics, settings.whiten,
+  if (settings.statistic < Statistic::kWhiten || settings.statistic > Statistic::kRms) {
+    reject("statistic", "be from 0 to 3", std::to_string(int(settings.statistic)));
+  }
+  return {settings.batch_statistics, settings.statistic,
           checked_correction("correction", settings.correction)};
+}
+
+// `spans_calls` says that the call has running statistics or is synchronised.
+void check_pooling(const Settings& settings, const ComplexTensor& x, bool spans_calls) {
+  const Pooling pooling = settings.layout.pooling;
+  if (pooling < Pooling::kBatch || pooling > Pooling::kRows) {
+    reject("pooling", "be from 0 to 2", std::to_string(int(pooling)));
+  }
+  const int64_t members = settings.set_channels;
+  if (members < 1 || x.channels.size % members || (members > 1 && pooling != Pooling::kGroup)) {
+    reject("set_channels", "be 1, or divide the channels of a group norm", std::to_string(members));
+  }
+  if (pooling == Pooling::kBatch) return;
+  if (spans_calls || !settings.batch_statistics) {
+    reject("pooling", "be 0 for running or synchronised statistics", std::to_string(int(pooling)));
+  }
+  if (!x.re) reject(x.name, "not be empty in a group or layer norm", describe(x.tensors[0].sizes));
+}
+
+int64_t sets_in(const ComplexTensor& x, const Settings& settings) {
+  if (settings.layout.pooling != Pooling::kRows) {
+    return x.batch.size * x.channels.size / settings.set_channels;
+  }
+  int64_t rows = 1;
+  for (const Axis& axis : x.samples) rows *= axis.size;
+  return rows;
+}
+
+template <class Record>
+Record* statistics_in(const Tensors& table, const ComplexTensor& x, const Settings& settings,
+                      Access access) {
+  return PerChannel(sets_in(x, settings), x.device).records<Record>("statistics", table, access);
 }
 
 // Some other libraries add no eps to running statistics that already contain it.
@@ -96,7 +131,7 @@ UpdateRule checked_rule(const Update& update, const Device& device) {
 std::shared_ptr<void> ask_for_slope_gradient(BackwardJob& job, const Tensors& wanted,
                                              int64_t channels, const Device& device) {
   if (wanted.size() != 1 || wanted[0].numel() != 1) {
-    job.grad_slope = PerChannel(channels, device).scalars("grad_slope", wanted, kWrite);
+    job.gradients.slope = PerChannel(channels, device).scalars("grad_slope", wanted, kWrite);
     return nullptr;
   }
   constexpr int64_t kOne = 1;
@@ -104,13 +139,43 @@ std::shared_ptr<void> ask_for_slope_gradient(BackwardJob& job, const Tensors& wa
   flat.sizes = flat.strides = {&kOne, 1};
   const ChannelArray total = PerChannel(1, device).scalars("grad_slope", flat, kWrite);
   if (channels == 1) {
-    job.grad_slope = total;
+    job.gradients.slope = total;
     return nullptr;
   }
   const std::shared_ptr<void> terms = scratch_allocator(device)(channels * sizeof(double));
-  job.grad_slope = {{terms.get(), nullptr, nullptr, nullptr}, 1, DType::kFloat64};
+  job.gradients.slope = {{terms.get(), nullptr, nullptr, nullptr}, 1, DType::kFloat64};
   job.shared_slope = {static_cast<double*>(terms.get()), total};
   return terms;
+}
+
+void check_suits_rows(const Parameters& parameters, const Mode& mode) {
+  if (parameters.activated) reject("negative_slope", "be absent in a layer norm", "a slope");
+  if (mode.correction) reject("correction", "be 0 in a layer norm", "1");
+}
+
+// Rows take what is checked in `job`, which has no geometry yet.
+void forward_rows(const ForwardJob& job, const ForwardCall& call, const ComplexTensor& x,
+                  const ComplexTensor& y) {
+  check_suits_rows(job.parameters, job.mode);
+  auto* const statistics = statistics_in<RowStatistics>(call.statistics, x, call.settings, kWrite);
+  const Traversal traversal({&y, &x});
+  launch(RowForwardJob{traversal.geometry(), traversal.view(1), traversal.view(0), job.parameters,
+                       job.mode.statistic, job.eps, statistics},
+         x.device);
+  traversal.write_back();
+}
+
+void backward_rows(const BackwardJob& job, const BackwardCall& call, const ComplexTensor& g,
+                   const ComplexTensor* x, const ComplexTensor* dx) {
+  check_suits_rows(job.parameters, job.mode);
+  if (!x || call.saved_is_output) reject("input", "be given in a layer norm", "none");
+  if (job.gradients.slope) reject("grad_slope", "be absent in a layer norm", "a tensor");
+  auto* const statistics = statistics_in<RowStatistics>(call.statistics, g, call.settings, kRead);
+  const Traversal traversal({dx, x, &g});
+  launch(RowBackwardJob{traversal.geometry(), traversal.view(2), traversal.view(1), statistics,
+                        job.parameters, job.mode.statistic, traversal.view(0), job.gradients},
+         g.device);
+  traversal.write_back();
 }
 
 }  // namespace
@@ -121,11 +186,13 @@ void forward(const ForwardCall& call) {
   const ComplexTensor y("output", call.output, settings.layout, kWrite, &x);
   const int64_t channels = x.channels.size;
   const PerChannel state(channels, x.device);
+  check_pooling(settings, x, call.update || !call.gathered.empty());
 
   ForwardJob job;
   job.parameters = checked_parameters(state, call.parameters, settings);
   job.mode = checked_mode(settings);
   job.eps = checked_eps(settings);
+  if (settings.layout.pooling == Pooling::kRows) return forward_rows(job, call, x, y);
   const bool updates = settings.batch_statistics && call.update;
   if (updates || !settings.batch_statistics) {
     job.running = checked_running(state, call.running_mean, call.running_cov, settings.packings,
@@ -136,7 +203,7 @@ void forward(const ForwardCall& call) {
     job.ranks = call.gathered[0].sizes[0] / channels;
   }
   job.gathered = state.records<Moments>("gathered", call.gathered, kRead, job.ranks);
-  job.statistics = state.records<Statistics>("statistics", call.statistics, kWrite);
+  job.statistics = statistics_in<Statistics>(call.statistics, x, settings, kWrite);
 
   // The cumulative mean's counter depends on every channel, so that update is a job of its own.
   const UpdateJob update{channels, job.statistics, job.running, job.update_rule};
@@ -147,6 +214,7 @@ void forward(const ForwardCall& call) {
 
   const Traversal traversal({&y, &x});
   job.geometry = traversal.geometry();
+  job.geometry.set_channels = settings.set_channels;
   job.output = traversal.view(0);
   job.input = traversal.view(1);
   launch(job, x.device);
@@ -161,21 +229,26 @@ void backward(const BackwardCall& call) {
   const auto dx = if_present("grad_input", call.grad_input, kWrite, g);
   const PerChannel state(g.channels.size, g.device);
   if (call.statistics.empty()) reject("statistics", "be given", "None");
+  check_pooling(settings, g, !call.own_sums.empty() || !call.all_sums.empty());
 
   BackwardJob job;
   job.saved_is_output = call.saved_is_output;
-  job.statistics = state.records<Statistics>("statistics", call.statistics, kRead);
   job.parameters = checked_parameters(state, call.parameters, settings);
   job.mode = checked_mode(settings);
   job.all_sums = state.records<AffineGradients>("all_sums", call.all_sums, kRead);
   const Learned& wanted = call.gradients;
-  job.grad_weight = state.weights("grad_weight", wanted.weight, settings.packings.weight, kWrite);
-  job.grad_bias = state.vectors("grad_bias", wanted.bias, settings.packings.bias, kWrite);
+  job.gradients.weight =
+      state.weights("grad_weight", wanted.weight, settings.packings.weight, kWrite);
+  job.gradients.bias = state.vectors("grad_bias", wanted.bias, settings.packings.bias, kWrite);
   const auto slope_terms = ask_for_slope_gradient(job, wanted.slope, g.channels.size, g.device);
   job.own_sums = state.records<AffineGradients>("own_sums", call.own_sums, kWrite);
+  if (settings.layout.pooling == Pooling::kRows)
+    return backward_rows(job, call, g, address(x), address(dx));
+  job.statistics = statistics_in<Statistics>(call.statistics, g, settings, kRead);
 
   const Traversal traversal({address(dx), address(x), &g});
   job.geometry = traversal.geometry();
+  job.geometry.set_channels = settings.set_channels;
   job.grad_input = traversal.view(0);
   job.saved = traversal.view(1);
   job.grad_output = traversal.view(2);
@@ -204,6 +277,8 @@ void update_running_statistics(const UpdateCall& call) {
 void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments) {
   const ComplexTensor x("input", input, layout, kRead);
   if (moments.empty()) reject("moments", "be given", "None");
+  if (layout.pooling != Pooling::kBatch)
+    reject("pooling", "be 0 for synchronised statistics", std::to_string(int(layout.pooling)));
   Moments* out = PerChannel(x.channels.size, x.device).records<Moments>("moments", moments, kWrite);
   const Traversal traversal({&x});
   launch(MomentsJob{traversal.geometry(), traversal.view(0), out}, x.device);

@@ -8,6 +8,7 @@
 #include "binding/complex_tensor.h"
 #include "binding/per_channel.h"
 #include "binding/tensor.h"
+#include "core/statistics.h"
 
 namespace complexnorm::binding {
 
@@ -19,7 +20,9 @@ struct Packings {
 // What a backward shares with its forward.
 struct Settings {
   Layout layout;
-  bool batch_statistics, whiten;
+  int64_t set_channels;
+  bool batch_statistics;
+  Statistic statistic;
   int64_t correction;
   double eps;
   std::optional<double> negative_slope;

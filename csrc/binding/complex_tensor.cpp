@@ -48,7 +48,7 @@ bool parts_may_overlap(const ComplexTensor& pair) {
   const int64_t distance = std::abs(pair.im - pair.re) / size_of(pair.dtype);
   if (distance >= extent(pair.tensors[pair.re < pair.im ? 0 : 1])) return false;
   std::vector<Axis> axes = pair.samples;
-  axes.insert(axes.end(), {pair.channels, {2, distance}});
+  axes.insert(axes.end(), {pair.batch, pair.channels, {2, distance}});
   return !pair.has_common_strides || may_overlap(std::move(axes));
 }
 
@@ -64,11 +64,19 @@ int64_t read_axes(ComplexTensor& x, bool is_complex) {
            std::to_string(x.layout.channel_dim));
   }
   const int64_t channel_dim = (x.layout.channel_dim + ndim) % ndim;
+  const bool has_batches = x.layout.pooling == Pooling::kGroup;
+  if ((has_batches && channel_dim == 0) ||
+      (x.layout.pooling == Pooling::kRows && channel_dim != ndim - 1)) {
+    reject("channel_dim", has_batches ? "not be the batch's axis" : "be the last axis",
+           std::to_string(channel_dim));
+  }
   x.samples.reserve(ndim - 1);
   for (int64_t i = 0; i < ndim; ++i) {
     const Axis axis{sizes[i], strides[i] * (is_complex ? 2 : 1)};
     if (i == channel_dim) {
       x.channels = axis;
+    } else if (i == 0 && has_batches) {
+      x.batch = axis;
     } else if (axis.size != 1) {
       x.samples.push_back(axis);
     }

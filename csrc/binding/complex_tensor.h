@@ -8,12 +8,20 @@
 
 namespace complexnorm::binding {
 
+// Which samples share statistics. python/complexnorm/_core/call.py has the same numbers.
+enum class Pooling {
+  kBatch,  // a channel's
+  kGroup,  // those of some channels at one index of axis 0
+  kRows,   // all channels, which are the last axis, at one position
+};
+
 // Where the parts and the channels lie. `code` is the ops' `layout` argument, which is an int
 // because the stable ABI leaks every string.
 struct Layout {
   static constexpr int64_t kComplexOrPair = 0, kLast = 1, kHalves = 2;
 
   int64_t code, channel_dim;
+  Pooling pooling = Pooling::kBatch;
 };
 
 // Strides count scalars.
@@ -31,6 +39,7 @@ struct ComplexTensor {
   DType dtype;
   char *re, *im;
   Axis channels;
+  Axis batch{1, 0};           // only group pooling keeps axis 0 apart
   std::vector<Axis> samples;  // the other axes of the complex shape, except those of size 1
   bool has_common_strides;    // false for a pair whose parts are laid out differently
 };

@@ -26,6 +26,8 @@ void run_on_pool(const Job& job, const Device& device) {
 void launch(const MomentsJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const ForwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const BackwardJob& job, const Device& device) { run_on_pool(job, device); }
+void launch(const RowForwardJob& job, const Device& device) { run_on_pool(job, device); }
+void launch(const RowBackwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const UpdateJob& job, const Device&) { cpu::run(job); }
 void launch(const InvertibilityJob& job, const Device&) { cpu::run(job); }
 

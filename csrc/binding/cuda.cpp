@@ -42,6 +42,8 @@ void run_without_scratch(const Job& job, const Device& device) {
 void launch(const MomentsJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const ForwardJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const BackwardJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const RowForwardJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const RowBackwardJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const UpdateJob& job, const Device& device) { run_without_scratch(job, device); }
 void launch(const InvertibilityJob& job, const Device& device) { run_without_scratch(job, device); }
 

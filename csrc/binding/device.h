@@ -9,6 +9,8 @@ namespace complexnorm::binding {
 void launch(const MomentsJob& job, const Device& device);
 void launch(const ForwardJob& job, const Device& device);
 void launch(const BackwardJob& job, const Device& device);
+void launch(const RowForwardJob& job, const Device& device);
+void launch(const RowBackwardJob& job, const Device& device);
 void launch(const UpdateJob& job, const Device& device);
 void launch(const InvertibilityJob& job, const Device& device);
 

@@ -92,6 +92,11 @@ ChannelArray PerChannel::matrices(const char* name, const Tensors& tensors, Pack
 
 ChannelArray PerChannel::weights(const char* name, const Tensors& tensors, Packing packing,
                                  Access access) const {
+  if (packing == Packing::kNative && !tensors.empty() && tensors[0].sizes.size() == 1) {
+    const Tensor& gain = only(name, tensors);
+    return array_at(checked_memory(name, gain, {channels_}, access), {0, kNoEntry, kNoEntry, 0},
+                    gain.strides[0], gain.type.dtype);
+  }
   const bool is_diagonal =
       packing == Packing::kNative && !tensors.empty() && tensors[0].sizes.size() == 2;
   return is_diagonal ? vectors(name, tensors, packing, access)

@@ -30,7 +30,7 @@ class PerChannel {
   ChannelArray vectors(const char* name, const Tensors& tensors, Packing, Access access) const;
   // Two separate tensors are a diagonal.
   ChannelArray matrices(const char* name, const Tensors& tensors, Packing, Access access) const;
-  // As `matrices`, and a native (C, 2) is a diagonal too.
+  // As `matrices`, and natively (C, 2) is a diagonal too, and (C,) a real gain.
   ChannelArray weights(const char* name, const Tensors& tensors, Packing, Access access) const;
 
   // A contiguous float64 tensor with a Record in each of its C rows, for each of `ranks`.

@@ -25,6 +25,13 @@ Tensors described(const char* name, const List& list, Access access = Access::kR
   return tensors;
 }
 
+Settings settings_of(Layout layout, bool batch_statistics, bool whiten, int64_t correction,
+                     double eps, std::optional<double> negative_slope) {
+  const Statistic statistic = whiten ? Statistic::kWhiten : Statistic::kSplit;
+  return {layout, /*set_channels=*/1, batch_statistics, statistic, correction,
+          eps,    negative_slope,     Packings{}};
+}
+
 List allocate_each_like(const List& models) {
   List fresh;
   for (const StableTensor& model : models) fresh.push_back(allocate_like(model));
@@ -38,8 +45,8 @@ std::tuple<List, StableTensor> batch_norm(const List& input, const Maybe& weight
                                           int64_t layout, int64_t channel_dim) {
   ForwardCall call;
   const bool batch_statistics = !running_mean && !running_cov;
-  call.settings = {{layout, channel_dim}, batch_statistics, whiten, correction, eps,
-                   negative_slope,        Packings{}};
+  call.settings =
+      settings_of({layout, channel_dim}, batch_statistics, whiten, correction, eps, negative_slope);
   call.input = described("input", input);
   call.parameters = {described(weight), described(bias), described(slope)};
   call.running_mean = described(running_mean);
@@ -64,13 +71,8 @@ std::tuple<List, Maybe, Maybe, Maybe> batch_norm_backward(
     reject("output_mask", "have 4 entries", std::to_string(output_mask.size()));
   }
   BackwardCall call;
-  call.settings = {{layout, channel_dim},
-                   batch_statistics,
-                   whiten,
-                   correction,
-                   /*eps=*/0,
-                   negative_slope,
-                   Packings{}};
+  call.settings = settings_of({layout, channel_dim}, batch_statistics, whiten, correction,
+                              /*eps=*/0, negative_slope);
   call.grad_output = described("grad_output", grad_output);
   call.saved = described("input", input);
   call.statistics = description_of(statistics, Access::kRead);

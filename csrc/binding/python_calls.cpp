@@ -22,13 +22,13 @@ struct Name {
 
 struct Names {
   Name settings = "settings", layout = "layout", channel_dim = "channel_dim",
-       batch_statistics = "batch_statistics", whiten = "whiten", correction = "correction",
-       eps = "eps", negative_slope = "negative_slope", packings = "packings", input = "input",
-       weight = "weight", bias = "bias", slope = "slope", running_mean = "running_mean",
-       running_cov = "running_cov", update = "update", momentum = "momentum",
-       momentum_tensor = "momentum_tensor", counters = "counters", statistics = "statistics",
-       grad_output = "grad_output", saved = "saved", saved_is_output = "saved_is_output",
-       is_conj = "is_conj", is_neg = "is_neg";
+       batch_statistics = "batch_statistics", statistic = "statistic", pooling = "pooling",
+       set_channels = "set_channels", correction = "correction", eps = "eps",
+       negative_slope = "negative_slope", packings = "packings", input = "input", weight = "weight",
+       bias = "bias", slope = "slope", running_mean = "running_mean", running_cov = "running_cov",
+       update = "update", momentum = "momentum", momentum_tensor = "momentum_tensor",
+       counters = "counters", statistics = "statistics", grad_output = "grad_output",
+       saved = "saved", saved_is_output = "saved_is_output", is_conj = "is_conj", is_neg = "is_neg";
 };
 
 py::object checked(PyObject* new_reference) {
@@ -108,9 +108,11 @@ class Reader {
   Settings settings(py::handle call) const {
     const py::object settings = field(call, names_.settings);
     return {{field(settings, names_.layout).cast<int64_t>(),
-             field(settings, names_.channel_dim).cast<int64_t>()},
+             field(settings, names_.channel_dim).cast<int64_t>(),
+             Pooling(field(settings, names_.pooling).cast<int>())},
+            field(settings, names_.set_channels).cast<int64_t>(),
             field(settings, names_.batch_statistics).cast<bool>(),
-            field(settings, names_.whiten).cast<bool>(),
+            Statistic(field(settings, names_.statistic).cast<int>()),
             field(settings, names_.correction).cast<int64_t>(),
             field(settings, names_.eps).cast<double>(),
             number_in(settings, names_.negative_slope),

@@ -45,20 +45,27 @@ Traversal::Traversal(std::initializer_list<const ComplexTensor*> tensors) {
 //
 //   contiguous      strides (CHW, HW, W, 1)   outer = N      inner = HW
 //   channels last   strides (HWC, 1, WC, C)   outer = NHW    inner = 1
+//
+// Rows are numbered as in a contiguous tensor, since their saved statistics must still belong to
+// them if backward gets other strides.
 bool Traversal::follow(const ComplexTensor& model) {
   const std::vector<Axis>& axes = model.samples;
   fastest_first_.resize(axes.size());
-  std::iota(fastest_first_.begin(), fastest_first_.end(), 0);
+  std::iota(fastest_first_.rbegin(), fastest_first_.rend(), 0);
+  const bool has_planes = model.layout.pooling != Pooling::kRows;
   // An expanded axis goes outermost, where any stride will do.
   const auto key = [&](size_t i) { return std::pair(axes[i].stride == 0, axes[i].stride); };
-  std::sort(fastest_first_.begin(), fastest_first_.end(),
-            [&](size_t a, size_t b) { return key(a) < key(b); });
-  geometry_ = {1, model.channels.size, 1, model.dtype, is_interleaved(model), false};
+  if (has_planes) {
+    std::sort(fastest_first_.begin(), fastest_first_.end(),
+              [&](size_t a, size_t b) { return key(a) < key(b); });
+  }
+  geometry_ = {1,     model.channels.size, 1, model.dtype, is_interleaved(model),
+               false, model.batch.size};
   inner_axes_ = 0;
   for (size_t i = 0; i < fastest_first_.size(); ++i) {
     const Axis axis = axes[fastest_first_[i]];
     const bool extends_plane =
-        i == inner_axes_ && axis.stride == geometry_.inner * geometry_.step();
+        has_planes && i == inner_axes_ && axis.stride == geometry_.inner * geometry_.step();
     (extends_plane ? geometry_.inner : geometry_.outer) *= axis.size;
     inner_axes_ += extends_plane;
   }
@@ -69,8 +76,8 @@ bool Traversal::follow(const ComplexTensor& model) {
 std::optional<View> Traversal::map(const ComplexTensor& x) const {
   if (!x.has_common_strides || (geometry_.interleaved && !is_interleaved(x))) return std::nullopt;
   const int64_t plane = geometry_.inner * geometry_.step();
-  View view{x.re, x.im, geometry_.channels * plane,
-            x.channels.size > 1 ? x.channels.stride : plane};
+  View view{x.re, x.im, geometry_.channels * plane, x.channels.size > 1 ? x.channels.stride : plane,
+            x.batch.stride};
   if (geometry_.inner < kShortPlane && view.channel_stride != plane) return std::nullopt;
   int64_t expected = geometry_.step();
   for (size_t i = 0; i < fastest_first_.size(); ++i) {

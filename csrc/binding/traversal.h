@@ -1,4 +1,4 @@
-// Maps tensors onto the kernels' (outer, channel, inner) indexing.
+// Maps tensors onto the kernels' (batch, outer, channel, inner) indexing.
 #pragma once
 
 #include <initializer_list>

@@ -14,7 +14,8 @@ namespace complexnorm {
 // dtype is a run-time value: this is touched once per channel, and need not multiply the kernels.
 struct ChannelArray {
   // Channel 0's entries. A scalar is xx, and a vector or a diagonal matrix is (xx, yy). The two
-  // off-diagonal entries of a symmetric matrix may have the same address.
+  // off-diagonal entries of a symmetric matrix may have the same address, and so may the diagonal
+  // ones of a real gain.
   Mat2<void*> entries{};
   int64_t channel_stride = 0;  // in elements
   DType dtype = DType::kFloat32;
@@ -66,10 +67,11 @@ struct ChannelArray {
     });
   }
 
-  // A number that serves as both off-diagonal entries gets the sum of their gradients.
+  // A number that serves as two entries gets the sum of their gradients.
   template <class Channels>
   CN_INLINE void set_gradient(const Channels& c, Mat2<NumberOf<Channels>> m) const {
     if (entries.xy == entries.yx) m.xy = m.yx = m.xy + m.yx;
+    if (entries.xx == entries.yy) m.xx = m.yy = m.xx + m.yy;
     set(c, m);
   }
 

@@ -1,4 +1,4 @@
-// The finish phase: from a channel's sums to the map that the apply phase evaluates, in float64.
+// The finish phase: from a cell's sums to the map that the apply phase evaluates, in float64.
 // Real is the type of the arithmetic on samples: double for float64 data, and otherwise float. The
 // caller rounds the maps to it.
 #pragma once
@@ -13,6 +13,15 @@
 #include "core/statistics.h"
 
 namespace complexnorm {
+
+// Where the finish phase finds what belongs to a cell, or to one cell in each lane.
+template <class Channels>
+struct Cell {
+  Channels channel;  // in the parameters and the running statistics
+  Channels set;      // in the saved statistics
+  Channels term;     // in the job's gradients: the channel, unless they are summed over batches
+  bool saves_statistics;
+};
 
 // The power of two at or below x, kept within [2^-126, 1].
 template <class T>
@@ -47,11 +56,12 @@ CN_INLINE ForwardMap<T> forward_map(const Centring<T>& centred, const Parameters
           parameters.slope(c)};
 }
 
-// Saves the statistics and updates the running ones. `moments` is read only if the job has a reduce
-// phase.
+// Saves the statistics and updates the running ones. `moments` are those of the cell's set, and
+// are read only if the job has a reduce phase.
 template <class Real, class Channels, class T>
-CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Channels& c,
+CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Cell<Channels>& cell,
                                        MomentsOf<T> moments) {
+  const Channels& c = cell.channel;
   if (job.gathered) {
     moments = {};
     for (int64_t rank = 0; rank < job.ranks; ++rank) {
@@ -60,9 +70,9 @@ CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Channels& c,
   }
   const Mode& mode = job.mode;
   StatisticsOf<T> statistics =
-      mode.batch_statistics ? batch_statistics(moments, job.eps, mode.whiten, mode.correction)
-                            : running_statistics(job.running, c, job.eps, mode.whiten);
-  if (job.statistics) c.store(job.statistics, statistics);
+      mode.batch_statistics ? batch_statistics(moments, job.eps, mode.statistic, mode.correction)
+                            : running_statistics(job.running, c, job.eps, mode.statistic);
+  if (job.statistics && cell.saves_statistics) cell.set.store(job.statistics, statistics);
   if (mode.batch_statistics && job.running.mean && can_update(statistics)) {
     update(job.running, job.update_rule, c, statistics);
     if (c.first == 0) job.update_rule.count_batch();
@@ -118,10 +128,13 @@ CN_INLINE Recovery<T> recovery(const Centring<T>& centred, const Parameters& par
   return {forward, T(1) / forward.slope};
 }
 
-// What the reduce phase of backward needs for a channel.
+// What the reduce phase of backward needs for a cell.
 template <class Real, class Channels>
-CN_INLINE Recovery<NumberOf<Channels>> recovery(const BackwardJob& job, const Channels& c) {
-  return recovery(backward_centring<Real>(job, c, c.load(job.statistics)), job.parameters, c);
+CN_INLINE Recovery<NumberOf<Channels>> recovery(const BackwardJob& job,
+                                                const Cell<Channels>& cell) {
+  const Channels& c = cell.channel;
+  return recovery(backward_centring<Real>(job, c, cell.set.load(job.statistics)), job.parameters,
+                  c);
 }
 
 // Solves the Sylvester equation S K + K S = H S + S H^T, for any multiple S of the covariance's
@@ -132,40 +145,73 @@ CN_INLINE Mat2<T> whitening_gradient(const Mat2<T>& h, const Mat2<T>& root) {
   return transpose(h) + ((h.xy - h.yx) / trace(root)) * quarter_turned;
 }
 
-// Stores the parameter gradients that were asked for. `sums` is zero if the job has no reduce
-// phase. With batch statistics dx = (W R)^T (g - mean g) - R K z; with running ones, (W R)^T g.
-template <class Real, class Channels, class T>
-CN_INLINE BackwardMap<T> finish_backward(const BackwardJob& job, const Channels& c,
-                                         const GradientSums<T>& sums) {
-  // Callers test invertibility first, except where they cannot read the answer from the device.
-  T poison(1);
-  if (job.saved_is_output) {
-    poison = select(is_invertible(job.parameters, c, job.geometry.dtype), T(1), T(double{NAN}));
+// A lone sample maps to the bias whatever its value, unless the mean is left in.
+CN_INLINE bool maps_to_bias(double count, Statistic statistic) {
+  return count < 2 && statistic != Statistic::kRms;
+}
+
+// With h = W^T g, the input's gradient is R h - R (mean(h) + K z). This is the second term, as a
+// map of the centred sample. `sums` are those of h z^T and of h over the set.
+template <class T>
+CN_INLINE Affine<T> through_statistics(const AffineGradientsOf<T>& sums, const Mat2<T>& r,
+                                       const Affine<T>& to_white, double count, const Mode& mode) {
+  Mat2<T> h = T(1 / (count - mode.correction)) * sums.weight;
+  Mat2<T> k = mode.statistic == Statistic::kWhiten ? whitening_gradient(h, adjugate(r))
+                                                   : as_used(h, mode.statistic);
+  Vec2<T> offset = mode.statistic == Statistic::kRms ? Vec2<T>{} : T(-1 / count) * (r * sums.bias);
+  return compose(T(-1) * (r * k), to_white, offset);
+}
+
+// The finish phase of backward has two steps. Between them, the cells of a set add up their shares.
+template <class Real, class Channels>
+class BackwardFinish {
+  using T = NumberOf<Channels>;
+
+ public:
+  CN_INLINE BackwardFinish(const BackwardJob& job, const Cell<Channels>& cell)
+      : job_(job),
+        cell_(cell),
+        statistics_(cell.set.load(job.statistics)),
+        centred_(backward_centring<Real>(job, cell.channel, statistics_)),
+        weight_(job.parameters.weight(cell.channel)) {
+    // Callers test invertibility first, except where they cannot read the answer from the device.
+    if (job.saved_is_output) {
+      poison_ = select(is_invertible(job.parameters, cell.channel, job.geometry.dtype), T(1),
+                       T(double{NAN}));
+    }
   }
 
-  StatisticsOf<T> statistics = c.load(job.statistics);
-  Centring<T> centred = backward_centring<Real>(job, c, statistics);
-  const Affine<T>& to_white = centred.to_white;
-  AffineGradientsOf<T> own{
-      poison * (sums.product * transpose(to_white.matrix) + outer(sums.gradient, to_white.offset)),
-      poison * sums.gradient};
-  if (job.grad_weight) job.grad_weight.set_gradient(c, own.weight);
-  if (job.grad_bias) job.grad_bias.set(c, own.bias);
-  if (job.grad_slope) job.grad_slope.set(c, poison * sums.slope);
-  if (job.own_sums) c.store(job.own_sums, own);
+  // Stores the parameter gradients that were asked for, and returns the cell's share of the sums
+  // for `through_statistics`. `sums` is zero if the job has no reduce phase.
+  CN_INLINE AffineGradientsOf<T> share(const GradientSums<T>& sums) const {
+    const Affine<T>& to_white = centred_.to_white;
+    AffineGradientsOf<T> own{poison_ * (sums.product * transpose(to_white.matrix) +
+                                        outer(sums.gradient, to_white.offset)),
+                             poison_ * sums.gradient};
+    job_.gradients.set(cell_.term, own, poison_ * sums.slope);
+    if (job_.own_sums) cell_.channel.store(job_.own_sums, own);
+    AffineGradientsOf<T> total = job_.all_sums ? cell_.channel.load(job_.all_sums) : own;
+    return {transpose(weight_) * total.weight, transpose(weight_) * total.bias};
+  }
 
-  Mat2<T> w = job.parameters.weight(c), r = statistics.whitening;
-  Mat2<T> gain = poison * transpose(w * r);
-  Recovery<T> to_forward = recovery(centred, job.parameters, c);
-  if (!job.mode.batch_statistics) return {to_forward, gain, {}};
+  CN_INLINE BackwardMap<T> map(const AffineGradientsOf<T>& shares_of_set) const {
+    const Mat2<T>& r = statistics_.whitening;
+    Mat2<T> gain = poison_ * transpose(weight_ * r);
+    Recovery<T> to_forward = recovery(centred_, job_.parameters, cell_.channel);
+    if (!job_.mode.batch_statistics) return {to_forward, gain, {}};
+    const double count = common_value(statistics_.count);
+    if (maps_to_bias(count, job_.mode.statistic)) return {to_forward, {}, {}};
+    return {to_forward, gain,
+            through_statistics(shares_of_set, r, centred_.to_white, count, job_.mode)};
+  }
 
-  const double count = common_value(statistics.count);
-  if (count < 2) return {to_forward, {}, {}};  // a lone sample maps to the bias, whatever its value
-  AffineGradientsOf<T> total = job.all_sums ? c.load(job.all_sums) : own;
-  Mat2<T> h = T(1 / (count - job.mode.correction)) * (transpose(w) * total.weight);
-  Mat2<T> k = job.mode.whiten ? whitening_gradient(h, adjugate(r)) : diagonal(h.xx, h.yy);
-  return {to_forward, gain,
-          compose(T(-1) * (r * k), to_white, T(-1 / count) * (gain * total.bias))};
-}
+ private:
+  const BackwardJob& job_;
+  const Cell<Channels>& cell_;
+  StatisticsOf<T> statistics_;
+  Centring<T> centred_;
+  Mat2<T> weight_;
+  T poison_{1.0};
+};
 
 }  // namespace complexnorm

@@ -36,7 +36,7 @@ struct Parameters {
 // Which statistics normalise. A backward must be given the same as its forward.
 struct Mode {
   bool batch_statistics = true;
-  bool whiten = true;
+  Statistic statistic = Statistic::kWhiten;
   int correction = 0;  // 1 normalises by the unbiased covariance
 };
 
@@ -57,7 +57,7 @@ struct ForwardJob {
   UpdateRule update_rule;             // not a cumulative one, which needs an UpdateJob
   const Moments* gathered = nullptr;  // [rank][channel]; if present, it replaces the reduction
   int64_t ranks = 0;
-  Statistics* statistics = nullptr;  // out, if present: one per channel
+  Statistics* statistics = nullptr;  // out, if present: one per set
 
   CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered; }
 };
@@ -71,10 +71,31 @@ struct AffineGradientsOf {
 // Also one row of the (C, 6) tensor that synchronised layers add up.
 using AffineGradients = AffineGradientsOf<double>;
 
+template <class T>
+CN_INLINE AffineGradientsOf<T> merge(const AffineGradientsOf<T>& a, const AffineGradientsOf<T>& b) {
+  return {a.weight + b.weight, a.bias + b.bias};
+}
+
+// Each is optional.
+struct ParameterGradients {
+  ChannelArray weight, bias;
+  ChannelArray slope;  // per channel, even where the channels share a slope
+
+  CN_INLINE explicit operator bool() const { return weight || bias || slope; }
+
+  template <class Channels, class T>
+  CN_INLINE void set(const Channels& c, const AffineGradientsOf<T>& affine,
+                     const T& of_slope) const {
+    if (weight) weight.set_gradient(c, affine.weight);
+    if (bias) bias.set(c, affine.bias);
+    if (slope) slope.set(c, of_slope);
+  }
+};
+
 // The gradient of a slope that all channels share. The finish phase leaves each channel's term, and
 // the backend adds them up when all are there, so that neither threads nor waves affect the order.
 struct SharedSlopeGradient {
-  double* terms = nullptr;  // the memory of the job's grad_slope
+  double* terms = nullptr;  // the memory of the job's gradients.slope
   ChannelArray total;       // out: one number
 
   CN_INLINE explicit operator bool() const { return bool(total); }
@@ -92,15 +113,15 @@ struct BackwardJob {
   const AffineGradients* all_sums = nullptr;  // over all ranks; if present, grad_input uses these
 
   View grad_input;
-  ChannelArray grad_weight, grad_bias;
-  ChannelArray grad_slope;  // per channel, even where the channels share a slope
+  ParameterGradients gradients;
   SharedSlopeGradient shared_slope;
   AffineGradients* own_sums = nullptr;
 
   CN_INLINE bool needs_products() const {
-    return grad_weight || own_sums || (grad_input && mode.batch_statistics && !all_sums);
+    return gradients.weight || own_sums || (grad_input && mode.batch_statistics && !all_sums);
   }
-  CN_INLINE bool reduces() const { return needs_products() || grad_bias || grad_slope; }
+  CN_INLINE bool reduces() const { return needs_products() || gradients; }
+  CN_INLINE bool sums_over_batches() const { return geometry.batches > 1 && gradients; }
   CN_INLINE Saved read_by_reduce() const { return reading(needs_products()); }
   CN_INLINE Saved read_by_apply() const { return reading(mode.batch_statistics); }
 
@@ -109,6 +130,27 @@ struct BackwardJob {
     if (parameters.activated) return saved_is_output ? Saved::kOutput : Saved::kInput;
     return needs_sample ? Saved::kLinear : Saved::kNothing;
   }
+};
+
+// Layer and RMS norm. The geometry's channels are the columns of a row, and are adjacent in memory.
+struct RowForwardJob {
+  Geometry geometry;
+  View input, output;
+  Parameters parameters;  // without an activation
+  Statistic statistic;
+  double eps;
+  RowStatistics* statistics = nullptr;  // out, if present: one per row
+};
+
+struct RowBackwardJob {
+  Geometry geometry;
+  View grad_output, input;
+  const RowStatistics* statistics;
+  Parameters parameters;
+  Statistic statistic;
+
+  View grad_input;  // optional
+  ParameterGradients gradients;
 };
 
 // Moves the running statistics after a forward that left them alone.

@@ -97,6 +97,11 @@ CN_INLINE Mat2<T> diagonal(const T& xx, const T& yy) {
 }
 
 template <class T>
+CN_INLINE Mat2<T> as_matrix(const Sym2<T>& m) {
+  return {m.xx, m.xy, m.xy, m.yy};
+}
+
+template <class T>
 CN_INLINE Mat2<T> transpose(const Mat2<T>& m) {
   return {m.xx, m.yx, m.xy, m.yy};
 }

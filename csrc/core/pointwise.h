@@ -167,9 +167,13 @@ struct BackwardMap {
 };
 
 template <class To>
+CN_INLINE Frame<To> cast(const Frame<double>& frame) {
+  return {cast<To>(frame.scale), cast<To>(frame.shift)};
+}
+
+template <class To>
 CN_INLINE ForwardMap<To> cast(const ForwardMap<double>& map) {
-  return {
-      {cast<To>(map.frame.scale), cast<To>(map.frame.shift)}, cast<To>(map.affine), To(map.slope)};
+  return {cast<To>(map.frame), cast<To>(map.affine), To(map.slope)};
 }
 
 template <class To>

@@ -15,11 +15,11 @@ struct RunningStatistics {
 
 template <class Channels, class T = NumberOf<Channels>>
 CN_INLINE StatisticsOf<T> running_statistics(const RunningStatistics& running, const Channels& c,
-                                             double eps, bool whiten) {
+                                             double eps, Statistic statistic) {
   Mat2<T> v = running.covariance.matrix(c);
-  v.xy = v.yx = whiten ? (v.xy + v.yx) * 0.5 : T(0);
+  v.xy = v.yx = statistic == Statistic::kSplit ? T(0) : (v.xy + v.yx) * 0.5;
   const double floor = running.covariance.dtype == DType::kFloat64 ? kFloat64Floor : kFloat32Floor;
-  return {T(0), running.mean.vector(c), v, inverse_root(v, eps, floor)};
+  return {T(0), running.mean.vector(c), v, inverse_root(as_used(v, statistic), eps, floor)};
 }
 
 // How a batch enters the running statistics.

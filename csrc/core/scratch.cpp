@@ -53,15 +53,15 @@ ScratchGuard::ScratchGuard(Allocator allocator, Arena arena)
 
 ScratchGuard::~ScratchGuard() { scratch_ledger().in_use -= held_; }
 
-int64_t ScratchGuard::channels_that_fit(int64_t channels, int64_t bytes_per_channel) const {
-  require_room(bytes_per_channel);
-  return std::min(channels, (limit_ - held_) / bytes_per_channel);
+int64_t ScratchGuard::how_many_fit(int64_t count, int64_t bytes_each) const {
+  require_room(bytes_each);
+  return std::min(count, (limit_ - held_) / bytes_each);
 }
 
 void ScratchGuard::require_room(int64_t bytes) const {
   if (bytes <= limit_ - held_) return;
-  throw std::runtime_error("complexnorm needs " + std::to_string(held_ + bytes) +
-                           " bytes of scratch for one channel, but the limit is " +
+  throw std::runtime_error("complexnorm needs at least " + std::to_string(held_ + bytes) +
+                           " bytes of scratch for this call, but the limit is " +
                            std::to_string(limit_) +
                            " bytes. Raise it with complexnorm.scratch.set_limit() or "
                            "COMPLEXNORM_SCRATCH_LIMIT.");

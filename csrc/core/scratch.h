@@ -40,8 +40,8 @@ class ScratchGuard {
   ScratchGuard& operator=(const ScratchGuard&) = delete;
   ~ScratchGuard();
 
-  // How many of `channels` the limit leaves room for. Throws if that is none.
-  int64_t channels_that_fit(int64_t channels, int64_t bytes_per_channel) const;
+  // How many of `count` units of work the limit leaves room for. Throws if that is none.
+  int64_t how_many_fit(int64_t count, int64_t bytes_each) const;
 
   // Throws if this would exceed the limit.
   template <class T>

@@ -7,6 +7,22 @@
 
 namespace complexnorm {
 
+// What a set's samples are divided by. python/complexnorm/_core/call.py has the same numbers.
+enum class Statistic {
+  kWhiten,    // the root of their covariance
+  kSplit,     // each part's deviation
+  kCircular,  // their deviation in the plane, which keeps the phase
+  kRms,       // their root mean square, with the mean left in
+};
+
+// What the statistic sees of a covariance. The map is linear and its own adjoint, so it also takes
+// a gradient back.
+template <class T>
+CN_INLINE Mat2<T> as_used(const Mat2<T>& m, Statistic statistic) {
+  if (statistic == Statistic::kWhiten) return m;
+  return statistic == Statistic::kSplit ? diagonal(m.xx, m.yy) : diagonal(trace(m), trace(m));
+}
+
 template <class T>
 struct StatisticsOf {
   T count;  // over all ranks; 0 with running statistics
@@ -15,8 +31,17 @@ struct StatisticsOf {
   Mat2<T> whitening;
 };
 
-// What a forward leaves for its backward: one row of the (C, 11) `statistics` tensor.
+// What a forward leaves for its backward: one row of the (sets, 11) `statistics` tensor.
 using Statistics = StatisticsOf<double>;
+
+template <class T>
+struct RowStatisticsOf {
+  Vec2<T> mean;
+  Sym2<T> whitening;
+};
+
+// The same for layer norm, whose sets may be so small that eleven numbers would outweigh them.
+using RowStatistics = RowStatisticsOf<double>;
 
 // The least determinant, relative to the product of the variances, that rounding can resolve.
 constexpr double kFloat64Floor = 0x1p-48;
@@ -41,12 +66,15 @@ CN_INLINE double degrees_of_freedom(double count, int correction) {
 }
 
 template <class T>
-CN_INLINE StatisticsOf<T> batch_statistics(const MomentsOf<T>& moments, double eps, bool whiten,
+CN_INLINE StatisticsOf<T> batch_statistics(MomentsOf<T> moments, double eps, Statistic statistic,
                                            int correction) {
   const double count = common_value(moments.count);
-  T cross = whiten ? moments.m2.xy : T(0);
-  Mat2<T> m2{moments.m2.xx, cross, cross, moments.m2.yy};
-  Mat2<T> used = T(1 / degrees_of_freedom(count, correction)) * m2;
+  if (statistic == Statistic::kSplit) moments.m2.xy = T(0);  // in the running covariance too
+  if (statistic == Statistic::kRms) {
+    moments = {moments.count, {}, moments.m2 + moments.count * outer(moments.mean)};
+  }
+  Mat2<T> m2 = as_matrix(moments.m2);
+  Mat2<T> used = T(1 / degrees_of_freedom(count, correction)) * as_used(m2, statistic);
   return {moments.count, moments.mean, T(1 / degrees_of_freedom(count, 0)) * m2,
           inverse_root(used, eps, kFloat64Floor)};
 }

@@ -1,8 +1,10 @@
 #include "cpu/cpu.h"
 
 #include <numeric>
+#include <type_traits>
 
 #include "core/finish.h"
+#include "core/gradient_terms.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
@@ -14,6 +16,7 @@ namespace {
 template <class Real>
 struct MomentsPhases {
   using Sum = Moments;
+  using Share = Moments;
   struct Map {};
 
   const MomentsJob& job;
@@ -21,12 +24,12 @@ struct MomentsPhases {
 
   bool reduces() const { return true; }
   bool applies() const { return false; }
-  void prepare(ChannelRange, Map*) const {}
+  void prepare(CellRun, Map*) const {}
   void reduce(const Block& block, const Map*, Sum* sums) const {
     kernels.passes.moments(block, job.input, sums);
   }
-  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map*) const {
-    kernels.finish.moments(job, range, sums);
+  void finish(CellRun cells, Steps, const PartialSums<Sum>& sums, Share*, Map*) const {
+    kernels.finish.moments(cells.count, sums, job.moments + cells.first);
   }
   void apply(const Block&, const Map*) const {}
 };
@@ -34,6 +37,7 @@ struct MomentsPhases {
 template <class Real>
 struct ForwardPhases {
   using Sum = Moments;
+  using Share = Moments;
   using Map = ForwardMap<Real>;
 
   const ForwardJob& job;
@@ -41,12 +45,15 @@ struct ForwardPhases {
 
   bool reduces() const { return job.reduces(); }
   bool applies() const { return true; }
-  void prepare(ChannelRange, Map*) const {}
+  void prepare(CellRun, Map*) const {}
   void reduce(const Block& block, const Map*, Sum* sums) const {
     kernels.passes.moments(block, job.input, sums);
   }
-  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map* maps) const {
-    kernels.finish.forward(job, range, sums, maps);
+  void finish(CellRun cells, Steps steps, const PartialSums<Sum>& sums, Share* shares,
+              Map* maps) const {
+    if (steps == Steps::kShare) return kernels.finish.moments(cells.count, sums, shares);
+    kernels.finish.forward(job, cells, steps == Steps::kMap ? PartialSums<Sum>{shares, 1, 0} : sums,
+                           maps);
   }
   void apply(const Block& block, const Map* maps) const {
     kernels.passes.forward(block, maps, job.parameters.activated, job.input, job.output);
@@ -56,6 +63,7 @@ struct ForwardPhases {
 template <class Real>
 struct BackwardPhases {
   using Sum = GradientSums<double>;
+  using Share = AffineGradients;
   using Map = BackwardMap<Real>;
 
   const BackwardJob& job;
@@ -63,15 +71,16 @@ struct BackwardPhases {
 
   bool reduces() const { return job.reduces(); }
   bool applies() const { return bool(job.grad_input); }
-  void prepare(ChannelRange range, Map* maps) const {
-    kernels.finish.prepare_backward(job, range, maps);
+  void prepare(CellRun cells, Map* maps) const {
+    kernels.finish.prepare_backward(job, cells, maps);
   }
   void reduce(const Block& block, const Map* maps, Sum* sums) const {
     kernels.passes.gradient_sums(block, maps, job.read_by_reduce(), job.grad_output, job.saved,
                                  sums);
   }
-  void finish(ChannelRange range, const PartialSums<Sum>& sums, Map* maps) const {
-    kernels.finish.backward(job, range, sums, maps);
+  void finish(CellRun cells, Steps steps, const PartialSums<Sum>& sums, Share* shares,
+              Map* maps) const {
+    kernels.finish.backward(job, cells, steps, sums, shares, maps);
   }
   void apply(const Block& block, const Map* maps) const {
     kernels.passes.backward(block, maps, job.read_by_apply(), job.grad_output, job.saved,
@@ -79,14 +88,35 @@ struct BackwardPhases {
   }
 };
 
-// An output that is too large to stay in cache is not worth reading in before it is overwritten.
-// With an elementwise layer before and after ours, two threads gained from 12 MiB on.
-constexpr int64_t kLeastStreamedBytesPerThread = 6 << 20;
+template <class Phases>
+void run_waves(const Phases& phases, const Tiling& tiling, const ThreadPool& pool,
+               ScratchGuard& scratch) {
+  Schedule schedule(phases, tiling, scratch);
+  for_each_wave(tiling.geometry(), schedule.largest(),
+                [&](const CellRange& wave) { schedule.run(wave, pool); });
+}
 
-bool is_worth_streaming(const Geometry& geometry, int64_t threads) {
-  const int64_t bytes =
-      2 * size_of(geometry.dtype) * geometry.channels * geometry.samples_per_channel();
-  return bytes >= kLeastStreamedBytesPerThread * threads;
+// With several batches, each cell leaves a term of the parameters' gradients.
+template <class Real>
+void run_waves_into_terms(const BackwardPhases<Real>& phases, const Tiling& tiling,
+                          const ThreadPool& pool, ScratchGuard& scratch) {
+  const BackwardJob& job = phases.job;
+  BackwardJob into_terms = job;
+  const BackwardPhases<Real> redirected{into_terms, phases.kernels};
+  Schedule schedule(redirected, tiling, scratch, GradientTerms::kBytesPerTerm);
+  double* const memory = scratch.take<double>(GradientTerms::doubles_for(schedule.largest()));
+  for_each_wave(job.geometry, schedule.largest(), [&](const CellRange& wave) {
+    const GradientTerms terms(job.gradients, wave, schedule.largest(), job.geometry.batches,
+                              memory);
+    into_terms.gradients = terms.as_gradients();
+    schedule.run(wave, pool);
+    for (int64_t c = 0; c < wave.count; ++c) {
+      double sums[GradientTerms::kFields];
+      for (int field = 0; field < GradientTerms::kFields; ++field)
+        sums[field] = terms.add_up(field, c);
+      terms.store(c, sums);
+    }
+  });
 }
 
 template <template <class> class Phases, class Job>
@@ -94,15 +124,17 @@ void run_phases(const Job& job, bool has_fresh_output, const ThreadPool& pool,
                 ScratchGuard& scratch) {
   const Geometry& geometry = job.geometry;
   if (geometry.channels == 0) return;
-  const Tiling tiling(geometry, has_fresh_output && is_worth_streaming(geometry, pool.threads));
+  const Tiling tiling(geometry, has_fresh_output && is_worth_streaming(geometry, pool));
   const InstructionSet& isa = current_isa();
-  if (geometry.dtype == DType::kFloat64) {
-    const Phases<double> phases{job, isa.double_kernels(geometry, tiling.order())};
-    Schedule(phases, tiling, pool).run(scratch);
-  } else {
-    const Phases<float> phases{job, isa.float_kernels(geometry, tiling.order())};
-    Schedule(phases, tiling, pool).run(scratch);
-  }
+  const auto run = [&](const auto& phases) {
+    if constexpr (std::is_same_v<Job, BackwardJob>) {
+      if (job.sums_over_batches()) return run_waves_into_terms(phases, tiling, pool, scratch);
+    }
+    run_waves(phases, tiling, pool, scratch);
+  };
+  geometry.dtype == DType::kFloat64
+      ? run(Phases<double>{job, isa.double_kernels(geometry, tiling.order())})
+      : run(Phases<float>{job, isa.float_kernels(geometry, tiling.order())});
 }
 
 }  // namespace

@@ -36,9 +36,9 @@ void advise([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
 }  // namespace
 
 void request_huge_pages(const Geometry& geometry, const View& output) {
-  const int64_t scalars = (geometry.outer - 1) * output.outer_stride +
-                          (geometry.channels - 1) * output.channel_stride +
-                          geometry.inner * geometry.step();
+  const int64_t scalars =
+      (geometry.batches - 1) * output.batch_stride + (geometry.outer - 1) * output.outer_stride +
+      (geometry.channels - 1) * output.channel_stride + geometry.inner * geometry.step();
   const int64_t bytes = scalars * size_of(geometry.dtype);
   if (bytes < int64_t{2 * kHugePage} || !huge_pages_allowed()) return;
   advise(output.re, bytes);

@@ -6,6 +6,7 @@
 #include "core/jobs.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
+#include "core/rows.h"
 #include "core/view.h"
 
 namespace complexnorm::cpu {
@@ -25,7 +26,7 @@ constexpr int64_t kMaxColumns = 128;
 // in each of `channels`. In columns order it is `rows` runs in all, and column j of a run belongs
 // to the block's channel j / inner % channels.
 struct Block {
-  int64_t first_row, first_channel, first_inner;
+  int64_t batch, first_row, first_channel, first_inner;
   int64_t rows, row_step;  // in units of the outer index
   int64_t width;
   int64_t inner, channels;
@@ -44,25 +45,30 @@ struct Passes {
                    const View& dx);
 };
 
-struct ChannelRange {
-  int64_t first, count;
+// Adjacent cells of one batch.
+struct CellRun {
+  int64_t batch, first, count;
+  int64_t place;  // of the first one in its wave
 };
 
-// The sum of a range's channel j in some tile is sums[tile * tile_stride + j].
+// The sum of a run's cell j in some tile is sums[tile * tile_stride + j].
 template <class Sum>
 struct PartialSums {
   const Sum* sums;
   int64_t tiles, tile_stride;
 };
 
-// The finish phase, for a range of channels.
+// A set of several cells is finished in two steps, between which their shares are added up.
+enum class Steps { kBoth, kShare, kMap };
+
+// The finish phase. Sums, shares and maps are indexed from the run's first cell.
 template <class Real>
 struct Finishers {
-  void (*moments)(const MomentsJob&, ChannelRange, const PartialSums<Moments>&);
-  void (*forward)(const ForwardJob&, ChannelRange, const PartialSums<Moments>&, ForwardMap<Real>*);
-  void (*prepare_backward)(const BackwardJob&, ChannelRange, BackwardMap<Real>*);
-  void (*backward)(const BackwardJob&, ChannelRange, const PartialSums<GradientSums<double>>&,
-                   BackwardMap<Real>*);
+  void (*moments)(int64_t cells, const PartialSums<Moments>&, Moments* totals);
+  void (*forward)(const ForwardJob&, CellRun, const PartialSums<Moments>&, ForwardMap<Real>*);
+  void (*prepare_backward)(const BackwardJob&, CellRun, BackwardMap<Real>*);
+  void (*backward)(const BackwardJob&, CellRun, Steps, const PartialSums<GradientSums<double>>&,
+                   AffineGradients* shares, BackwardMap<Real>*);
 };
 
 template <class Real>
@@ -71,10 +77,40 @@ struct Kernels {
   Finishers<Real> finish;
 };
 
+// The widest block of the row kernels. Its parameters and their gradients should stay in L1.
+constexpr int64_t kMaxRowPiece = 512;
+
+// Layer norm's loops take a block in planes order, in which each row passes for a channel.
+//
+// A table has six numbers for each of the block's columns, in the order of an Affine. Its layout is
+// that of the vectors: [pack][number][lane], aligned to the widest of them.
+template <class Real>
+struct RowKernels {
+  int pack;  // in samples
+  int (*lane_of)(int sample);
+
+  void (*moments)(const Block&, const View& x, Moments*);
+  void (*forward)(const Block&, const Centring<Real>*, const Real* parameters, const View& x,
+                  const View& y);
+  // It sets each row's sums and adds to the table of the columns' sums. Either may be null.
+  void (*gradient_sums)(const Block&, const Centring<Real>*, const Real* parameters, const View& g,
+                        const View& x, AffineGradients* of_rows, double* of_columns);
+  void (*backward)(const Block&, const RowBackwardMap<Real>*, const Real* parameters, const View& g,
+                   const View& x, const View& dx);
+
+  void (*finish_forward)(const RowForwardJob&, const Block&, const PartialSums<Moments>&,
+                         Centring<Real>*);
+  void (*prepare_backward)(const RowBackwardJob&, const Block&, Centring<Real>*);
+  void (*finish_backward)(const RowBackwardJob&, const Block&, const PartialSums<AffineGradients>&,
+                          RowBackwardMap<Real>*);
+};
+
 struct InstructionSet {
   const char* name;
   Kernels<float> (*float_kernels)(const Geometry&, Order);
   Kernels<double> (*double_kernels)(const Geometry&, Order);
+  RowKernels<float> (*float_row_kernels)(const Geometry&);
+  RowKernels<double> (*double_row_kernels)(const Geometry&);
 };
 
 }  // namespace complexnorm::cpu

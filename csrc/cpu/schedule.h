@@ -1,154 +1,161 @@
-// Runs the three phases of a call over its channels and tiles.
+// Runs the three phases of a call over its cells and tiles.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "core/scratch.h"
-#include "cpu/cpu.h"
+#include "core/waves.h"
+#include "cpu/threads.h"
 #include "cpu/tiling.h"
 
 namespace complexnorm::cpu {
 
 // `Phases` describes one direction of the layer:
-//   Sum, Map                         a channel's partial sum, and its coefficients
+//   Sum, Share, Map                  a cell's partial sum, its share of its set's sum, and its map
 //   reduces(), applies()             whether each pass over memory is needed
-//   prepare(channels, maps)          writes what reduce needs to know
+//   prepare(cells, maps)             writes what reduce needs to know
 //   reduce(block, maps, sums)
-//   finish(channels, sums, maps)
+//   finish(cells, steps, sums, shares, maps)
 //   apply(block, maps)
 template <class Phases>
 class Schedule {
- public:
-  Schedule(const Phases& phases, const Tiling& tiling, const ThreadPool& pool)
-      : phases_(phases), tiling_(tiling), pool_(pool) {}
+  using Sum = typename Phases::Sum;
+  using Share = typename Phases::Share;
+  using Map = typename Phases::Map;
 
-  // Works in waves of as many channels as the scratch limit allows.
-  void run(ScratchGuard& scratch) {
-    const int64_t channels = tiling_.geometry().channels;
-    const int64_t sums_per_channel = phases_.reduces() ? tiling_.tiles() : 0;
-    const int64_t most =
-        scratch.channels_that_fit(channels, sums_per_channel * sizeof(Sum) + sizeof(Map));
-    sums_ = scratch.take<Sum>(most * sums_per_channel);
-    maps_ = scratch.take<Map>(most);
-    for (int64_t first = 0; first < channels; first += most) {
-      wave_ = {first, std::min(most, channels - first)};
-      run_wave();
+ public:
+  // The caller may take `spare_bytes_per_cell` more scratch for the largest wave.
+  Schedule(const Phases& phases, const Tiling& tiling, ScratchGuard& scratch,
+           int64_t spare_bytes_per_cell = 0)
+      : phases_(phases), tiling_(tiling), members_(tiling.geometry().set_channels) {
+    const int64_t sums = phases.reduces() ? tiling.tiles() : 0, shares = members_ > 1;
+    const int64_t bytes = sums * sizeof(Sum) + shares * sizeof(Share) + sizeof(Map);
+    largest_ = largest_wave(tiling.geometry(), bytes + spare_bytes_per_cell, INT64_MAX, scratch);
+    sums_ = scratch.take<Sum>(largest_.cells() * sums);
+    shares_ = scratch.take<Share>(largest_.cells() * shares);
+    maps_ = scratch.take<Map>(largest_.cells());
+  }
+
+  const CellRange& largest() const { return largest_; }
+
+  void run(const CellRange& wave, const ThreadPool& all_threads) {
+    wave_ = wave;
+    const ThreadPool pool =
+        all_threads.for_samples(wave.cells() * tiling_.geometry().samples_per_cell());
+    const int64_t block = block_size(pool.threads);
+    const int64_t size = std::min(wave.count, std::max(members_, block / members_ * members_));
+    const int64_t longest_share = ceil_div(runs(size), pool.threads) * size;
+    const bool is_balanced = 7 * longest_share * pool.threads <= 8 * wave.cells();
+    if (pool.threads == 1 || is_balanced || (tiling_.tiles() == 1 && size <= block)) {
+      pool.for_each(runs(size), [&](int64_t i) { run_sets(run_of(size, i), block); });
+    } else {
+      run_spread(block, pool);
     }
   }
 
  private:
-  using Sum = typename Phases::Sum;
-  using Map = typename Phases::Map;
+  // The channels that one block takes: if it costs nothing, a number that the threads divide.
+  int64_t block_size(int64_t threads) const {
+    const int64_t most = tiling_.block_channels();
+    if (threads == 1 || wave_.batches > 1 || !tiling_.can_narrow()) return most;
+    const int64_t even_share = ceil_div(wave_.count, ceil_div(runs(most), threads) * threads);
+    const int64_t granule = tiling_.order() == Order::kColumns ? kWidestVector : 1;
+    return std::min(most, ceil_div(even_share, granule) * granule);
+  }
 
-  // Below this many samples, waking other threads costs more than it saves.
-  static constexpr int64_t kLeastParallelSamples = 1 << 14;
-
-  void run_wave() {
-    const bool is_small =
-        wave_.count * tiling_.geometry().samples_per_channel() < kLeastParallelSamples;
-    const int64_t threads = is_small ? 1 : pool_.threads;
-    range_size_ = tiling_.block_channels();
-    int64_t ranges = ceil_div(wave_.count, range_size_);
-    if (threads > 1 && tiling_.can_narrow()) {  // to a number of ranges that the threads divide
-      const int64_t even_share = ceil_div(wave_.count, ceil_div(ranges, threads) * threads);
-      const int64_t granule = tiling_.order() == Order::kColumns ? kWidestVector : 1;
-      range_size_ = std::min(range_size_, ceil_div(even_share, granule) * granule);
-      ranges = ceil_div(wave_.count, range_size_);
+  // One thread runs the phases of some whole sets back to back. It applies in reverse, starting
+  // with the blocks that are most likely to be still in its cache.
+  void run_sets(CellRun cells, int64_t block) const {
+    const int64_t tiles = tiling_.tiles(), parts = ceil_div(cells.count, block);
+    prepare(cells);
+    for (int64_t i = 0; i < parts; ++i) {
+      for (int64_t tile = 0; tile < tiles; ++tile) reduce(part_of(cells, block, i), tile);
     }
-    const int64_t longest_share = ceil_div(ranges, threads) * range_size_;
-    const bool is_balanced = 7 * longest_share * threads <= 8 * wave_.count;
-    if (threads == 1) {
-      for (int64_t i = 0; i < ranges; ++i) run_range(range(i));
-    } else if (is_balanced || tiling_.tiles() == 1) {
-      parallel_for(ranges, [&](int64_t i) { run_range(range(i)); });
-    } else {
-      run_spread(ranges);
+    finish(cells);
+    for (int64_t i = parts; i-- > 0;) {
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        apply(part_of(cells, block, i), phases_.reduces() ? tiles - 1 - tile : tile);
+      }
     }
   }
 
-  // One thread runs the phases back to back. It applies in reverse, starting with the blocks that
-  // are most likely to be still in its cache.
-  void run_range(ChannelRange channels) const {
-    prepare(channels);
-    for (int64_t tile = 0; tile < tiling_.tiles(); ++tile) reduce(channels, tile);
-    finish(channels);
-    for (int64_t i = 0; i < tiling_.tiles(); ++i) {
-      apply(channels, phases_.reduces() ? tiling_.tiles() - 1 - i : i);
-    }
-  }
-
-  // Channels are too few to go round, so threads share their tiles.
-  void run_spread(int64_t ranges) const {
-    const int64_t tasks = ranges * tiling_.tiles();
-    prepare(wave_);
+  // Sets are too few to go round, so threads share their blocks and tiles.
+  void run_spread(int64_t block, const ThreadPool& pool) const {
+    const int64_t across = runs(block), tasks = across * tiling_.tiles();
+    for (int64_t batch = 0; batch < wave_.batches; ++batch) prepare(run_of(wave_.count, batch));
     if (phases_.reduces()) {
-      parallel_for(tasks, [&](int64_t i) { reduce(range(i % ranges), i / ranges); });
+      pool.for_each(tasks, [&](int64_t i) { reduce(run_of(block, i % across), i / across); });
     }
-    finish(wave_);
+    for (int64_t batch = 0; batch < wave_.batches; ++batch) finish(run_of(wave_.count, batch));
     if (phases_.applies()) {
-      parallel_for(
-          tasks, [&](int64_t i) { apply(range(i % ranges), i / ranges); }, apply_direction());
+      pool.for_each(
+          tasks, [&](int64_t i) { apply(run_of(block, i % across), i / across); },
+          apply_direction());
     }
   }
 
-  void prepare(ChannelRange channels) const {
-    if (phases_.reduces()) phases_.prepare(channels, maps(channels.first));
+  void prepare(CellRun cells) const {
+    if (phases_.reduces()) phases_.prepare(cells, maps_ + cells.place);
   }
 
-  void reduce(ChannelRange channels, int64_t tile) const {
+  void reduce(CellRun cells, int64_t tile) const {
     if (!phases_.reduces()) return;
-    Sum* partial = sums(channels.first, tile);
-    std::fill_n(partial, channels.count, Sum{});
-    tiling_.for_each_block(channels, tile, Direction::kAscending, [&](const Block& block) {
-      phases_.reduce(block, maps(channels.first), partial);
+    Sum* const partial = sums_ + tile * wave_.cells() + cells.place;
+    std::fill_n(partial, cells.count, Sum{});
+    tiling_.for_each_block(cells, tile, Direction::kAscending, [&](const Block& block) {
+      phases_.reduce(block, maps_ + cells.place, partial);
     });
   }
 
-  void finish(ChannelRange channels) const {
+  void finish(CellRun cells) const {
     const int64_t tiles = phases_.reduces() ? tiling_.tiles() : 0;
-    const Sum* first = tiles ? sums(channels.first, 0) : nullptr;
-    phases_.finish(channels, {first, tiles, wave_.count}, maps(channels.first));
+    const PartialSums<Sum> sums{tiles ? sums_ + cells.place : nullptr, tiles, wave_.cells()};
+    Map* const maps = maps_ + cells.place;
+    if (members_ == 1) return phases_.finish(cells, Steps::kBoth, sums, nullptr, maps);
+
+    Share* const shares = shares_ + cells.place;
+    phases_.finish(cells, Steps::kShare, sums, shares, maps);
+    if (!phases_.applies()) return;
+    for (Share* set = shares; set < shares + cells.count; set += members_) {
+      Share total = set[0];
+      for (int64_t i = 1; i < members_; ++i) total = merge(total, set[i]);
+      std::fill_n(set, members_, total);
+    }
+    phases_.finish(cells, Steps::kMap, sums, shares, maps);
   }
 
-  void apply(ChannelRange channels, int64_t tile) const {
+  void apply(CellRun cells, int64_t tile) const {
     if (!phases_.applies()) return;
-    tiling_.for_each_block(channels, tile, apply_direction(),
-                           [&](const Block& block) { phases_.apply(block, maps(channels.first)); });
+    tiling_.for_each_block(cells, tile, apply_direction(),
+                           [&](const Block& block) { phases_.apply(block, maps_ + cells.place); });
   }
 
   Direction apply_direction() const {
     return phases_.reduces() ? Direction::kDescending : Direction::kAscending;
   }
 
-  ChannelRange range(int64_t index) const {
-    const int64_t skipped = index * range_size_;
-    return {wave_.first + skipped, std::min(range_size_, wave_.count - skipped)};
+  // Each batch of the wave is cut into runs of `size` cells, and a shorter last one.
+  int64_t runs(int64_t size) const { return wave_.batches * ceil_div(wave_.count, size); }
+
+  CellRun run_of(int64_t size, int64_t index) const {
+    const int64_t per_batch = ceil_div(wave_.count, size), batch = index / per_batch;
+    const CellRun whole{wave_.first_batch + batch, wave_.first, wave_.count, batch * wave_.count};
+    return part_of(whole, size, index % per_batch);
   }
 
-  Sum* sums(int64_t c, int64_t tile) const { return sums_ + tile * wave_.count + c - wave_.first; }
-  Map* maps(int64_t c) const { return maps_ + (c - wave_.first); }
-
-  // `direction` is the one in which each thread goes through its own share.
-  template <class Body>
-  void parallel_for(int64_t count, Body body, Direction direction = Direction::kAscending) const {
-    auto run_share = [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        body(direction == Direction::kAscending ? i : begin + end - 1 - i);
-      }
-    };
-    const ThreadPool::Task task = [](int64_t begin, int64_t end, void* context) {
-      (*static_cast<decltype(run_share)*>(context))(begin, end);
-    };
-    pool_.parallel_for(count, task, &run_share);
+  static CellRun part_of(CellRun cells, int64_t size, int64_t index) {
+    const int64_t skipped = index * size;
+    return {cells.batch, cells.first + skipped, std::min(size, cells.count - skipped),
+            cells.place + skipped};
   }
 
   const Phases& phases_;
   const Tiling& tiling_;
-  const ThreadPool& pool_;
-  ChannelRange wave_{};
-  int64_t range_size_ = 1;  // the channels that one task takes
-  Sum* sums_ = nullptr;     // [tile][channel of the wave]
+  const int64_t members_;  // of a set
+  CellRange largest_{}, wave_{};
+  Sum* sums_ = nullptr;  // [tile][place]
+  Share* shares_ = nullptr;
   Map* maps_ = nullptr;
 };
 

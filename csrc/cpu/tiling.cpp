@@ -27,7 +27,7 @@ Tiling::Tiling(const Geometry& geometry, bool streams)
     : geometry_(geometry), streams_(streams), order_(order_for(geometry)) {
   order_ == Order::kPlanes ? cut_planes() : cut_columns();
   blocks_ = ceil_div(geometry.outer, block_rows_) * pieces_;
-  const int64_t ranges = ceil_div(geometry.channels, block_channels_);
+  const int64_t ranges = geometry.batches * ceil_div(geometry.channels, block_channels_);
   tiles_ = std::max<int64_t>(1, std::min(blocks_, ceil_div(kTasksWanted, ranges)));
 }
 
@@ -38,7 +38,7 @@ void Tiling::cut_planes() {
   pieces_ = ceil_div(inner, piece_);
   block_rows_ = std::max<int64_t>(1, kPlaneBlockSamples / inner);
   // Small channels share a block, so that they can share the lanes of the finish phase.
-  const int64_t samples = std::max<int64_t>(1, geometry_.samples_per_channel());
+  const int64_t samples = std::max<int64_t>(1, geometry_.samples_per_cell());
   block_channels_ = std::clamp<int64_t>(kPlaneBlockSamples / samples, 1, 64);
 }
 

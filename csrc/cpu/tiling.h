@@ -7,10 +7,9 @@
 
 #include "core/view.h"
 #include "cpu/passes.h"
+#include "cpu/threads.h"
 
 namespace complexnorm::cpu {
-
-enum class Direction { kAscending, kDescending };
 
 class Tiling {
  public:
@@ -22,11 +21,11 @@ class Tiling {
   int64_t block_channels() const { return block_channels_; }
   // Whether a block that spans fewer is just as fast for each.
   bool can_narrow() const { return fold_ == 1 && geometry_.outer <= block_rows_; }
-  // A channel's blocks form this many tiles. Each tile has a partial sum, and may have a thread.
+  // A cell's blocks form this many tiles. Each tile has a partial sum, and may have a thread.
   int64_t tiles() const { return tiles_; }
 
   template <class Visit>
-  void for_each_block(ChannelRange channels, int64_t tile, Direction direction, Visit visit) const {
+  void for_each_block(CellRun channels, int64_t tile, Direction direction, Visit visit) const {
     const int64_t begin = blocks_ * tile / tiles_, end = blocks_ * (tile + 1) / tiles_;
     for (int64_t i = begin; i < end; ++i) {
       const int64_t index = direction == Direction::kAscending ? i : begin + end - 1 - i;
@@ -35,7 +34,8 @@ class Tiling {
       if (order_ == Order::kPlanes) {
         const int64_t start = pieces_ == 1 ? 0 : index % pieces_ * piece_;
         const int64_t width = std::min(piece_, geometry_.inner - start);
-        visit(Block{row, channels.first, start, rows, 1, width, 1, channels.count, streams_});
+        visit(Block{channels.batch, row, channels.first, start, rows, 1, width, 1, channels.count,
+                    streams_});
       } else {
         visit_columns(channels, row, rows, visit);
       }
@@ -53,10 +53,10 @@ class Tiling {
   //   a2 b2 c2 a3 b3 c3
   //   a4 b4 c4 a5 b5 c5
   template <class Visit>
-  void visit_columns(ChannelRange channels, int64_t row, int64_t rows, Visit& visit) const {
+  void visit_columns(CellRun channels, int64_t row, int64_t rows, Visit& visit) const {
     const auto visit_rows = [&](int64_t first, int64_t count, int64_t step, int64_t side_by_side) {
       if (count == 0) return;
-      visit(Block{first, channels.first, 0, count, step,
+      visit(Block{channels.batch, first, channels.first, 0, count, step,
                   side_by_side * channels.count * geometry_.inner, geometry_.inner, channels.count,
                   streams_});
     };

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "core/jobs.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
 #include "cuda/block.cuh"
@@ -17,6 +18,11 @@ CN_DEVICE OffsetSums<double> in_float64(const OffsetSums<T>& sums) {
 template <class T>
 CN_DEVICE GradientSums<double> in_float64(const GradientSums<T>& sums) {
   return {cast<double>(sums.gradient), cast<double>(sums.product), sums.slope};
+}
+
+template <class T>
+CN_DEVICE AffineGradients in_float64(const AffineGradientsOf<T>& sums) {
+  return {cast<double>(sums.weight), cast<double>(sums.bias)};
 }
 
 // Sums in T, and flushes to float64 before rounding errors pile up. So float64, which most cards

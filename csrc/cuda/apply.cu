@@ -8,15 +8,15 @@ namespace complexnorm::cuda {
 // Backwards, to start with what the reduction read last and the L2 cache is most likely to hold.
 CN_DEVICE unsigned reversed_block(const Wave& wave) { return wave.blocks - 1 - blockIdx.x; }
 
-// The map of the thread's channel. A block's only channel can live in the warps' uniform registers,
+// The map of the thread's cell. A block's only cell can live in the warps' uniform registers,
 // but in float64 it would spill from them.
 template <class Order, class Map>
-CN_DEVICE decltype(auto) fetch(const Order& order, const Wave& wave, const Map* maps) {
-  const auto read = [&](int64_t c) { return maps[c - wave.first]; };
+CN_DEVICE decltype(auto) fetch(const Order& order, const Map* maps) {
+  const auto read = [&] { return maps[order.place()]; };
   if constexpr (Order::kOneChannel && std::is_same_v<typename Order::Format::Real, float>) {
-    return read(order.channel());
+    return read();
   } else {
-    return share_per_channel(order, read);
+    return share_per_slot(order, read);
   }
 }
 
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const Wave wave, const View input, const View output,
                    const ForwardMap<typename Order::Format::Real>* maps) {
   const Order order(wave, reversed_block(wave));
-  apply_forward(order, input, output, [&]() -> decltype(auto) { return fetch(order, wave, maps); });
+  apply_forward(order, input, output, [&]() -> decltype(auto) { return fetch(order, maps); });
 }
 
 // A block beyond the wave's adds up the gradient of a shared slope, which saves a launch.
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (blockIdx.x == wave.blocks) return add_up(shared_slope, wave.tiling.geometry.channels);
   const Order order(wave, reversed_block(wave));
   apply_backward(order, grad_output, saved, grad_input,
-                 [&]() -> decltype(auto) { return fetch(order, wave, maps); });
+                 [&]() -> decltype(auto) { return fetch(order, maps); });
 }
 
 template <class Real>

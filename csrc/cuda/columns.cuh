@@ -23,7 +23,9 @@ class Columns {
   static constexpr bool kOneChannel = false;
 
   CN_DEVICE Columns(const Wave& wave, unsigned block)
-      : wave_(wave), split_(block / wave.blocks_across) {
+      : wave_(wave),
+        batch_(block / wave.blocks_per_batch),
+        split_(block % wave.blocks_per_batch / wave.blocks_across) {
     const Tiling& tiling = wave.tiling;
     first_row_ = int64_t{split_} * tiling.block_rows;
     first_column_ = wave.first_block_column() + int64_t{block % wave.blocks_across} * width();
@@ -32,18 +34,20 @@ class Columns {
     end_ = int(smaller<int64_t>(wave.end_column() - first_column_, width()));
   }
 
-  CN_DEVICE int64_t channel() const { return (first_column_ + slot()) / inner(); }
+  CN_DEVICE Cell<OneChannel> cell() const { return wave_.locate(batch(), channel()); }
+  CN_DEVICE int64_t place() const { return wave_.place(batch(), channel()); }
   CN_DEVICE int width() const { return wave_.tiling.width; }
   CN_DEVICE bool reports() const { return int(threadIdx.x) < width() && slot() == column(); }
   CN_DEVICE int64_t sum_index() const {
-    return wave_.sum_index(channel(), split_ * inner() + (first_column_ + slot()) % inner());
+    return wave_.sum_index(place(), split_ * inner() + (first_column_ + slot()) % inner());
   }
   // A thread whose column is outside the wave idles on the nearest one inside.
   CN_DEVICE int slot() const { return clamp(column(), begin_, end_ - 1); }
   CN_DEVICE int pivot() const { return slot(); }
 
   CN_DEVICE Operand<F> operand(const View& view) const {
-    return {view, first_row_ * view.outer_stride + first_column_ * F::kStep};
+    return {view, batch() * view.batch_stride + first_row_ * view.outer_stride +
+                      first_column_ * F::kStep};
   }
 
   // The same in all threads of the block, as warp_transpose() needs.
@@ -82,6 +86,8 @@ class Columns {
   }
   static CN_DEVICE uint32_t choose(bool first, uint32_t a, uint32_t b) { return first ? a : b; }
 
+  CN_DEVICE int64_t batch() const { return wave_.first_batch + batch_; }
+  CN_DEVICE int64_t channel() const { return (first_column_ + slot()) / inner(); }
   CN_DEVICE int64_t inner() const { return wave_.tiling.geometry.inner; }
   CN_DEVICE unsigned across() const { return wave_.tiling.block_packs; }  // threads in a row
   // That is a power of two. Short of registers, nvcc would repeat a division in every round.
@@ -92,7 +98,7 @@ class Columns {
   CN_DEVICE int column() const { return start() + row_in_square(); }  // that it works on
 
   const Wave& wave_;
-  const unsigned split_;
+  const unsigned batch_, split_;
   int64_t first_row_, first_column_;  // the block's corner
   int rows_, rows_done_ = 0;
   int begin_, end_;  // the block's columns that are in the wave

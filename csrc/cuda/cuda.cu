@@ -1,7 +1,8 @@
-// Runs the three phases of a call: in one launch or in up to three, unless scratch is limited.
+// Runs the three phases of a call: in one launch or in a few, and wave by wave if scratch is
+// limited.
 #include "cuda/cuda.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "cuda/phases.h"
 #include "cuda/tiling.h"
@@ -9,67 +10,94 @@
 namespace complexnorm::cuda {
 namespace {
 
-// Keeps every grid below CUDA's limit of 2^31 - 1 blocks: with this many channels, each one
-// gets a single block.
-constexpr int64_t kMostChannelsPerWave = 1 << 30;
+// Keeps every grid below CUDA's limit of 2^31 - 1 blocks: with this many cells, each one gets a
+// single block.
+constexpr int64_t kMostCellsPerWave = 1 << 30;
 
-// Calls run_wave(wave, sums, maps) on as many channels at a time as the scratch limit allows.
-// Waves can share scratch because the stream runs one after another.
-template <class Sum, class Map, class RunWave>
-void for_each_wave(const Tiling& tiling, bool reduces, ScratchGuard& scratch, RunWave run_wave) {
-  const Geometry& geometry = tiling.geometry;
-  const int64_t sums_per_channel = reduces ? tiling.sums_per_channel : 0;
-  const int64_t most = scratch.channels_that_fit(std::min(geometry.channels, kMostChannelsPerWave),
-                                                 sums_per_channel * sizeof(Sum) + sizeof(Map));
-  // One allocation for both, as each costs about as much as a launch.
-  static_assert(sizeof(Sum) % alignof(Map) == 0);
-  const int64_t sum_bytes = most * sums_per_channel * sizeof(Sum);
-  char* const memory = scratch.take<char>(sum_bytes + most * sizeof(Map));
-  for (int64_t first = 0; first < geometry.channels; first += most) {
-    run_wave(make_wave(tiling, first, std::min(most, geometry.channels - first)),
-             sum_bytes ? reinterpret_cast<Sum*>(memory) : nullptr,
-             reinterpret_cast<Map*>(memory + sum_bytes));
+// What a wave needs, for the largest that the limit allows. Waves can share it because the stream
+// runs one after another. What is not needed is null.
+template <class Sum, class Share, class Map>
+struct WaveScratch {
+  WaveScratch(const Tiling& tiling, bool reduces, bool has_terms, ScratchGuard& scratch) {
+    const int64_t sum_bytes = reduces ? tiling.sums_per_cell * sizeof(Sum) : 0;
+    const int64_t share_bytes = tiling.geometry.set_channels > 1 ? sizeof(Share) : 0;
+    const int64_t bytes = sum_bytes + share_bytes + sizeof(Map);
+    largest = largest_wave(tiling.geometry, bytes + (has_terms ? GradientTerms::kBytesPerTerm : 0),
+                           kMostCellsPerWave, scratch);
+    // One allocation for all, as each costs about as much as a launch.
+    const int64_t cells = largest.cells();
+    const int64_t term_bytes = has_terms ? GradientTerms::doubles_for(largest) * sizeof(double) : 0;
+    char* next = scratch.take<char>(term_bytes + cells * bytes);
+    const auto take = [&](int64_t size) -> void* {
+      return size ? std::exchange(next, next + size) : nullptr;
+    };
+    terms = static_cast<double*>(take(term_bytes));
+    sums = static_cast<Sum*>(take(cells * sum_bytes));
+    shares = static_cast<Share*>(take(cells * share_bytes));
+    maps = static_cast<Map*>(take(cells * sizeof(Map)));
   }
-}
 
-Wave all_channels(const Tiling& tiling) { return make_wave(tiling, 0, tiling.geometry.channels); }
+  CellRange largest;
+  double* terms;
+  Sum* sums;
+  Share* shares;
+  Map* maps;
+};
+
+Wave all_cells(const Tiling& tiling) {
+  return make_wave(tiling, {0, tiling.geometry.batches, 0, tiling.geometry.channels});
+}
 
 template <class Real>
 void run_phases(const MomentsJob& job, const Tiling& tiling, cudaStream_t stream,
                 ScratchGuard& scratch) {
   struct NoMap {};
-  for_each_wave<Moments, NoMap>(tiling, true, scratch, [&](const Wave& wave, auto* sums, auto*) {
-    reduce<Real>(wave, job.input, sums, stream);
-    finish(wave, job, sums, stream);
+  const WaveScratch<Moments, Moments, NoMap> memory(tiling, true, false, scratch);
+  for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
+    const Wave wave = make_wave(tiling, cells);
+    reduce<Real>(wave, job.input, memory.sums, stream);
+    finish(wave, job, memory.sums, stream);
   });
 }
 
 template <class Real>
 void run_phases(const ForwardJob& job, const Tiling& tiling, cudaStream_t stream,
                 ScratchGuard& scratch) {
-  if (tiling.is_fused()) return run_fused<Real>(all_channels(tiling), job, stream);
-  for_each_wave<Moments, ForwardMap<Real>>(tiling, job.reduces(), scratch,
-                                           [&](const Wave& wave, auto* sums, auto* maps) {
-                                             if (job.reduces())
-                                               reduce<Real>(wave, job.input, sums, stream);
-                                             finish(wave, job, sums, maps, stream);
-                                             apply(wave, job, maps, stream);
-                                           });
+  if (tiling.is_fused()) return run_fused<Real>(all_cells(tiling), job, stream);
+  const WaveScratch<Moments, Moments, ForwardMap<Real>> memory(tiling, job.reduces(), false,
+                                                               scratch);
+  for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
+    const Wave wave = make_wave(tiling, cells);
+    if (job.reduces()) reduce<Real>(wave, job.input, memory.sums, stream);
+    finish(wave, job, memory.sums, memory.shares, memory.maps, stream);
+    apply(wave, job, memory.maps, stream);
+  });
 }
 
 template <class Real>
 void run_phases(const BackwardJob& job, const Tiling& tiling, cudaStream_t stream,
                 ScratchGuard& scratch) {
-  if (tiling.is_fused() && job.grad_input) {
-    run_fused<Real>(all_channels(tiling), job, stream);
+  if (tiling.is_fused() && job.grad_input && !job.sums_over_batches()) {
+    run_fused<Real>(all_cells(tiling), job, stream);
     return add_up_shared_slope(job, stream);
   }
-  for_each_wave<GradientSums<double>, BackwardMap<Real>>(
-      tiling, job.reduces(), scratch, [&](const Wave& wave, auto* sums, auto* maps) {
-        if (job.reduces()) reduce<Real>(wave, job, sums, stream);
-        finish(wave, job, sums, maps, stream);
-        if (job.grad_input) apply(wave, job, maps, stream);
-      });
+  const WaveScratch<GradientSums<double>, AffineGradients, BackwardMap<Real>> memory(
+      tiling, job.reduces(), job.sums_over_batches(), scratch);
+  for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
+    const Wave wave = make_wave(tiling, cells);
+    if (job.reduces()) reduce<Real>(wave, job, memory.sums, stream);
+    if (job.sums_over_batches()) {
+      const GradientTerms terms(job.gradients, cells, memory.largest, job.geometry.batches,
+                                memory.terms);
+      BackwardJob into_terms = job;
+      into_terms.gradients = terms.as_gradients();
+      finish(wave, into_terms, memory.sums, memory.shares, memory.maps, stream);
+      add_up(terms, stream);
+    } else {
+      finish(wave, job, memory.sums, memory.shares, memory.maps, stream);
+    }
+    if (job.grad_input) apply(wave, job, memory.maps, stream);
+  });
   if (!job.grad_input) add_up_shared_slope(job, stream);
 }
 

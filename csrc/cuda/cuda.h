@@ -15,6 +15,8 @@ namespace complexnorm::cuda {
 void run(const MomentsJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+void run(const RowForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+void run(const RowBackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const UpdateJob& job, cudaStream_t stream);
 void run(const InvertibilityJob& job, cudaStream_t stream);
 

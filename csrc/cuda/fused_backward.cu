@@ -15,8 +15,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
   const auto total =
       job.reduces() ? reduce_gradient(order, job, for_reduce) : GradientSums<double>{};
   apply_backward(order, job.grad_output, for_apply, job.grad_input, [&]() -> const auto& {
-    return share_per_channel(order, [&](int64_t c) {
-      return cast<Real>(finish_backward<Real>(job, OneChannel{c}, total));
+    return share_per_slot(order, [&] {
+      const Cell<OneChannel> cell = order.cell();
+      const BackwardFinish<Real, OneChannel> finish(job, cell);
+      return cast<Real>(finish.map(finish.share(total)));
     });
   });
 }

@@ -13,9 +13,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
   const Order order(wave, blockIdx.x);
   const Moments total = job.reduces() ? reduce_moments(order, job.input) : Moments{};
   apply_forward(order, job.input, job.output, [&]() -> const auto& {
-    return share_per_channel(order, [&](int64_t c) {
-      return cast<Real>(finish_forward<Real>(job, OneChannel{c}, total));
-    });
+    return share_per_slot(
+        order, [&] { return cast<Real>(finish_forward<Real>(job, order.cell(), total)); });
   });
 }
 

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                          GradientSums<double>* sums) {
   const Order order(wave, blockIdx.x);
   // In shared memory, as columns of float64 leave no register for it.
-  const int64_t& index = make_per_channel(order, [&](int64_t) { return order.sum_index(); });
+  const int64_t& index = make_per_slot(order, [&] { return order.sum_index(); });
   const GradientSums<double> total = reduce_gradient(order, job, saved);
   if (order.reports()) sums[index] = total;
 }

@@ -18,8 +18,8 @@ CN_DEVICE GradientSums<double> reduce_gradient(const Order& order, const Backwar
   // Every block derives this for itself, which saves a launch. Only the first warp has threads that
   // report. The others start loading meanwhile, but it has no registers for that beside the
   // algebra.
-  const Recovery<Real>& to_forward = make_per_channel(
-      order, [&](int64_t c) { return cast<Real>(recovery<Real>(job, OneChannel{c})); });
+  const Recovery<Real>& to_forward =
+      make_per_slot(order, [&] { return cast<Real>(recovery<Real>(job, order.cell())); });
   const Operand<F> g = order.operand(job.grad_output);
   PackReader<Order, 2> reader(order, g, {{g, order.operand(saved.view)}});
   __syncthreads();

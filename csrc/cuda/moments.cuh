@@ -64,7 +64,7 @@ CN_DEVICE Moments reduce_moments(const Order& order, const View& input) {
   } else {
     const SummedBlock quick = sum_offsets<float>(order, input, cells);
     // In shared memory, so that it takes no registers from the second pass.
-    const Attempt& first = make_per_channel(order, [&](int64_t) {
+    const Attempt& first = make_per_slot(order, [&] {
       return Attempt{quick.moments, is_accurate_in_float32(quick.offsets, quick.moments)};
     });
     if (!__syncthreads_or(order.reports() && !first.is_accurate)) return first.moments;

@@ -1,7 +1,7 @@
 // What the four passes over memory have in common, whichever order they walk in.
 //
-// An Order, Planes or Columns, gives each thread packs of a single channel:
-//   channel()               the thread's channel
+// An Order, Planes or Columns, gives each thread packs of a single cell:
+//   cell(), place()         the thread's cell, and its index in the wave
 //   width()                 threads whose indices are equal modulo this share a partial sum
 //   reports(), sum_index()  whether the thread stores that sum, and where
 //   slot()                  which of the block's sums it is: a number below width()
@@ -20,19 +20,19 @@
 
 namespace complexnorm::cuda {
 
-// Calls make(channel) in each thread that reports, and keeps the results in shared memory. Returns
-// the one for the thread's channel, which may be read after the block's next barrier.
+// Calls make() in each thread that reports, and keeps the results in shared memory. Returns
+// the one for the thread's slot, which may be read after the block's next barrier.
 template <class Order, class Make>
-CN_DEVICE const auto& make_per_channel(const Order& order, Make make) {
-  __shared__ decltype(make(0)) values[kWarpSize];
-  if (order.reports()) values[order.slot()] = make(order.channel());
+CN_DEVICE const auto& make_per_slot(const Order& order, Make make) {
+  __shared__ decltype(make()) values[kWarpSize];
+  if (order.reports()) values[order.slot()] = make();
   return values[order.slot()];
 }
 
 // The same with that barrier. The whole block calls it, once.
 template <class Order, class Make>
-CN_DEVICE const auto& share_per_channel(const Order& order, Make make) {
-  const auto& value = make_per_channel(order, make);
+CN_DEVICE const auto& share_per_slot(const Order& order, Make make) {
+  const auto& value = make_per_slot(order, make);
   __syncthreads();
   return value;
 }
@@ -49,27 +49,27 @@ struct Tag {
   using Type = T;
 };
 
-// Calls visit(Tag<Order>) for the tiling's order and format. Real must suit its dtype.
+// Calls visit(Format) for the geometry's format. Real must suit its dtype.
 template <class Real, class Visit>
-void with_order(const Tiling& tiling, Visit visit) {
-  const auto with_format = [&](auto format) {
-    using F = decltype(format);
-    tiling.by_columns ? visit(Tag<Columns<F>>{}) : visit(Tag<Planes<F>>{});
-  };
+void with_format(const Geometry& geometry, Visit visit) {
   const auto with_stored = [&](auto stored) {
     using Stored = decltype(stored);
-    tiling.geometry.interleaved ? with_format(Format<Stored, true>{})
-                                : with_format(Format<Stored, false>{});
+    geometry.interleaved ? visit(Format<Stored, true>{}) : visit(Format<Stored, false>{});
   };
-  if constexpr (std::is_same_v<Real, double>) {
-    with_stored(double{});
-  } else {
-    switch (tiling.geometry.dtype) {
-      case DType::kFloat16: return with_stored(Float16{});
-      case DType::kBFloat16: return with_stored(BFloat16{});
-      default: return with_stored(float{});
-    }
+  if constexpr (std::is_same_v<Real, float>) {
+    if (geometry.dtype == DType::kFloat16) return with_stored(Float16{});
+    if (geometry.dtype == DType::kBFloat16) return with_stored(BFloat16{});
   }
+  with_stored(Real{});
+}
+
+// Calls visit(Tag<Order>) for the tiling's order and format.
+template <class Real, class Visit>
+void with_order(const Tiling& tiling, Visit visit) {
+  with_format<Real>(tiling.geometry, [&](auto format) {
+    using F = decltype(format);
+    tiling.by_columns ? visit(Tag<Columns<F>>{}) : visit(Tag<Planes<F>>{});
+  });
 }
 
 }  // namespace complexnorm::cuda

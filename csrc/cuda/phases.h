@@ -1,9 +1,11 @@
-// The launches of each direction, each for the channels of a wave.
-// Real is double for float64 data and otherwise float. `sums` and `maps` are the wave's scratch.
+// The launches of each direction, each for the cells of a wave.
+// Real is double for float64 data and otherwise float. `sums`, `shares` and `maps` are the wave's
+// scratch.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include "core/gradient_terms.h"
 #include "core/jobs.h"
 #include "cuda/tiling.h"
 
@@ -25,14 +27,14 @@ template <class Real>
 void reduce(const Wave& wave, const BackwardJob& job, GradientSums<double>* sums,
             cudaStream_t stream);
 
-// finish.cu. `sums` is null if nothing was reduced.
+// finish.cu. `sums` is null if nothing was reduced, and `shares` if each set is one cell.
 void finish(const Wave& wave, const MomentsJob& job, const Moments* sums, cudaStream_t stream);
 template <class Real>
-void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, ForwardMap<Real>* maps,
-            cudaStream_t stream);
+void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, Moments* shares,
+            ForwardMap<Real>* maps, cudaStream_t stream);
 template <class Real>
 void finish(const Wave& wave, const BackwardJob& job, const GradientSums<double>* sums,
-            BackwardMap<Real>* maps, cudaStream_t stream);
+            AffineGradients* shares, BackwardMap<Real>* maps, cudaStream_t stream);
 
 // apply.cu. The last wave of a backward also adds up the gradient of a shared slope.
 template <class Real>
@@ -48,6 +50,9 @@ template <class Real>
 void run_fused(const Wave& wave, const ForwardJob& job, cudaStream_t stream);
 template <class Real>
 void run_fused(const Wave& wave, const BackwardJob& job, cudaStream_t stream);
+
+// gradient_terms.cu
+void add_up(const GradientTerms& terms, cudaStream_t stream);
 
 // all_channels.cu: for a backward that no apply launch ends. It does nothing without such a slope.
 void add_up_shared_slope(const BackwardJob& job, cudaStream_t stream);

@@ -24,7 +24,10 @@ class Planes {
   static constexpr bool kOneChannel = true;
 
   CN_DEVICE Planes(const Wave& wave, unsigned block)
-      : wave_(wave), place_across_(block % wave.blocks_across), split_(block / wave.blocks_across) {
+      : wave_(wave),
+        batch_(block / wave.blocks_per_batch),
+        place_across_(block % wave.blocks_across),
+        split_(block % wave.blocks_per_batch / wave.blocks_across) {
     const Tiling& tiling = wave.tiling;
     first_row_ = int64_t{split_ / tiling.pieces} * tiling.block_rows;
     first_sample_ = int64_t{split_ % tiling.pieces} * packs() * F::kPack;
@@ -35,16 +38,17 @@ class Planes {
     pack_ = threadIdx.x % packs();
   }
 
-  CN_DEVICE int64_t channel() const { return wave_.first + place_across_; }
+  CN_DEVICE Cell<OneChannel> cell() const { return wave_.locate(batch(), channel()); }
+  CN_DEVICE int64_t place() const { return batch_ * wave_.count + place_across_; }
   CN_DEVICE int width() const { return 1; }
   CN_DEVICE bool reports() const { return threadIdx.x == 0; }
-  CN_DEVICE int64_t sum_index() const { return wave_.sum_index(channel(), split_); }
+  CN_DEVICE int64_t sum_index() const { return wave_.sum_index(place(), split_); }
   CN_DEVICE int slot() const { return 0; }
   CN_DEVICE int pivot() const { return smaller(0, end_ - 1); }
 
   CN_DEVICE Operand<F> operand(const View& view) const {
-    return {view, first_row_ * view.outer_stride + channel() * view.channel_stride +
-                      first_sample_ * F::kStep};
+    return {view, batch() * view.batch_stride + first_row_ * view.outer_stride +
+                      channel() * view.channel_stride + first_sample_ * F::kStep};
   }
 
   CN_DEVICE bool done() const { return row_ >= rows_; }
@@ -56,14 +60,14 @@ class Planes {
     const int may_shift = wave_.tiling.geometry.inner % F::kPack == 0 ? 0 : ~0;
     const int start = int(pack_) * F::kPack - (aligned_to.misalignment(row_) & may_shift);
     const Mask mask = done() ? 0 : mask_of<F::kPack>(begin_ - start, end_ - start);
-    const Place place{row_, start, mask, mask};
+    const Place next{row_, start, mask, mask};
     row_ += wave_.tiling.step_rows;
     pack_ += wave_.tiling.step_packs;
     if (pack_ >= packs()) {
       pack_ -= packs();
       ++row_;
     }
-    return place;
+    return next;
   }
 
   // A thread works on the samples that it loads.
@@ -72,10 +76,12 @@ class Planes {
   }
 
  private:
+  CN_DEVICE int64_t batch() const { return wave_.first_batch + batch_; }
+  CN_DEVICE int64_t channel() const { return wave_.first + place_across_; }
   CN_DEVICE unsigned packs() const { return wave_.tiling.block_packs; }
 
   const Wave& wave_;
-  const unsigned place_across_, split_;
+  const unsigned batch_, place_across_, split_;
   int64_t first_row_, first_sample_;  // the block's corner
   unsigned rows_;
   int begin_, end_;      // the samples of the plane that it can reach

@@ -22,8 +22,8 @@ constexpr int64_t kGoodPlaneSteps = 8, kLeastPlaneSteps = 2;
 // shorter ones, down to two memory sectors of a row.
 constexpr int64_t kLeastColumnBytes = 2048, kLeastRowBytes = 64;
 
-// So that 256 KiB of scratch hold a channel.
-constexpr int64_t kMostSumsPerChannel = 4096;
+// So that 256 KiB of scratch hold a cell.
+constexpr int64_t kMostSumsPerCell = 4096;
 
 // In rows or packs. It leaves room in an int for the steps that a thread takes past the end.
 constexpr int64_t kLongestSide = 1 << 26;
@@ -44,13 +44,14 @@ Tiling::Tiling(const Geometry& geometry)
   step_rows = kThreads / block_packs;
   step_packs = kThreads % block_packs;
   splits = ceil_div(geometry.outer, block_rows) * pieces;
-  sums_per_channel = splits * (by_columns ? geometry.inner : 1);
+  sums_per_cell = splits * (by_columns ? geometry.inner : 1);
 }
 
 // In a fused block, most threads wait while a few run the algebra. With many rounds of blocks those
 // waits would add up, whereas the finish kernel runs the algebra of all channels side by side.
 bool Tiling::is_fused() const {
-  return sums_per_channel == 1 && ceil_div(geometry.channels, width) <= kBlocksToFillCard;
+  return sums_per_cell == 1 && geometry.set_channels == 1 &&
+         geometry.batches * ceil_div(geometry.channels, width) <= kBlocksToFillCard;
 }
 
 void Tiling::cut_planes() {
@@ -58,7 +59,8 @@ void Tiling::cut_planes() {
   // Enough to cover a plane wherever it starts.
   const int64_t plane_packs = inner % pack == 0 ? inner / pack : ceil_div(inner + pack - 1, pack);
   const auto splits_with = [&](int64_t blocks, int64_t steps) {
-    return splits_for(blocks, geometry.channels, outer * plane_packs, steps * kThreads);
+    return splits_for(blocks, geometry.batches * geometry.channels, outer * plane_packs,
+                      steps * kThreads);
   };
   int64_t splits = splits_with(kBlocksWanted, kGoodPlaneSteps);
   // A small channel stays whole, as one launch saves it more than further blocks would.
@@ -73,12 +75,13 @@ void Tiling::cut_planes() {
 void Tiling::cut_columns() {
   const int64_t columns = geometry.channels * geometry.inner;
   width = std::max(pack, power_of_two_at_least(columns, kWarpSize));
+  const auto across = [&](int width) { return geometry.batches * ceil_div(columns, width); };
   const int64_t least_rows = kLeastColumnBytes / (2 * size_of(geometry.dtype));
   const int64_t splits =
-      std::min(kMostSumsPerChannel / geometry.inner,
-               splits_for(kBlocksWanted, ceil_div(columns, width), geometry.outer, least_rows));
+      std::min(kMostSumsPerCell / geometry.inner,
+               splits_for(kBlocksWanted, across(width), geometry.outer, least_rows));
   const int least_width = pack * kLeastRowBytes / kVectorBytes;
-  while (width > least_width && ceil_div(columns, width / 2) * splits <= kBlocksToFillCard) {
+  while (width > least_width && across(width / 2) * splits <= kBlocksToFillCard) {
     width /= 2;
   }
   block_packs = width / pack;
@@ -89,11 +92,12 @@ void Tiling::cut_rows(int64_t splits) {
   block_rows = int(std::clamp<int64_t>(ceil_div(geometry.outer, splits), 1, kLongestSide));
 }
 
-Wave make_wave(const Tiling& tiling, int64_t first, int64_t count) {
-  Wave wave{tiling, first, count, 0, 0};
+Wave make_wave(const Tiling& tiling, const CellRange& cells) {
+  Wave wave{cells, tiling, 0, 0, 0};
   const int64_t columns = wave.end_column() - wave.first_block_column();
-  wave.blocks_across = unsigned(tiling.by_columns ? ceil_div(columns, tiling.width) : count);
-  wave.blocks = unsigned(wave.blocks_across * tiling.splits);
+  wave.blocks_across = unsigned(tiling.by_columns ? ceil_div(columns, tiling.width) : cells.count);
+  wave.blocks_per_batch = unsigned(wave.blocks_across * tiling.splits);
+  wave.blocks = unsigned(wave.blocks_per_batch * cells.batches);
   return wave;
 }
 

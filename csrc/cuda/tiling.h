@@ -4,7 +4,9 @@
 
 #include <cstdint>
 
+#include "core/finish.h"
 #include "core/view.h"
+#include "core/waves.h"
 
 namespace complexnorm::cuda {
 
@@ -20,7 +22,7 @@ constexpr int kVectorBytes = 16;
 struct Tiling {
   explicit Tiling(const Geometry& geometry);
 
-  // Whether one launch should run all three phases. Each block then holds whole channels.
+  // Whether one launch should run all three phases. Each block then holds whole sets.
   bool is_fused() const;
 
   Geometry geometry;
@@ -33,8 +35,8 @@ struct Tiling {
   // A thread steps kThreads packs on, which is so many rows and packs.
   int step_rows, step_packs;
 
-  int64_t splits;            // blocks that share a channel or column; none if the tensor is empty
-  int64_t sums_per_channel;  // partial sums: one for each split of each of its columns
+  int64_t splits;         // blocks that share a cell or column; none if the tensor is empty
+  int64_t sums_per_cell;  // partial sums: one for each split of each of its columns
 
  private:
   void cut_planes();
@@ -42,28 +44,44 @@ struct Tiling {
   void cut_rows(int64_t splits);
 };
 
-// The channels that one round of launches works on: all of them, unless scratch is limited.
-struct Wave {
+// The cells that one round of launches works on: all of them, unless scratch is limited.
+struct Wave : CellRange {
   Tiling tiling;
-  int64_t first, count;
 
-  bool is_last() const { return first + count == tiling.geometry.channels; }
+  bool is_last() const {
+    return first + count == tiling.geometry.channels &&
+           first_batch + batches == tiling.geometry.batches;
+  }
+
+  CN_INLINE Cell<OneChannel> locate(int64_t batch, int64_t channel) const {
+    const Geometry& geometry = tiling.geometry;
+    const int64_t cell = batch * geometry.channels + channel, members = geometry.set_channels;
+    const int64_t set = members == 1 ? cell : cell / members;
+    return {{channel},
+            {set},
+            {geometry.batches > 1 ? place(batch, channel) : channel},
+            set * members == cell};
+  }
+
+  CN_INLINE Cell<OneChannel> locate(int64_t place) const {
+    const int64_t batch = batches == 1 ? 0 : place / count;
+    return locate(first_batch + batch, first + place - batch * count);
+  }
 
   CN_INLINE int64_t first_column() const { return first * tiling.geometry.inner; }
   CN_INLINE int64_t end_column() const { return (first + count) * tiling.geometry.inner; }
   // Blocks start at a whole pack, so that a wave does not spoil the alignment.
   CN_INLINE int64_t first_block_column() const { return first_column() & -int64_t{tiling.pack}; }
 
-  // Where a channel's partial sums lie in scratch. Neighbouring channels are adjacent.
-  CN_INLINE int64_t sum_index(int64_t channel, int64_t k) const {
-    return k * count + channel - first;
-  }
+  // Where a cell's partial sums lie in scratch. Those of neighbouring cells are adjacent.
+  CN_INLINE int64_t sum_index(int64_t place, int64_t k) const { return k * cells() + place; }
 
   // Blocks that lie side by side, each on one channel or on `width` columns, have adjacent numbers.
-  unsigned blocks_across, blocks;
+  // The splits of a batch come next, and then the batches.
+  unsigned blocks_across, blocks_per_batch, blocks;
 };
 
-Wave make_wave(const Tiling& tiling, int64_t first, int64_t count);
+Wave make_wave(const Tiling& tiling, const CellRange& cells);
 
 // The least power of two that is at least n, or `most`.
 int power_of_two_at_least(int64_t n, int most);

@@ -1,4 +1,4 @@
-"""Complex batch normalisation for PyTorch, on fused CPU and CUDA kernels."""
+"""Complex batch, group, instance, layer and RMS norm for PyTorch, on fused CPU and CUDA kernels."""
 
 from . import _collectives, _sync_conversion, compat, ops, scratch  # noqa: F401
 from ._convert.conversion import convert
@@ -12,6 +12,14 @@ from ._layers.batch_norm import (
     ComplexBatchNorm3d,
     SyncComplexBatchNorm,
 )
+from ._layers.group_norm import (
+    ComplexGroupNorm,
+    ComplexInstanceNorm,
+    ComplexInstanceNorm1d,
+    ComplexInstanceNorm2d,
+    ComplexInstanceNorm3d,
+)
+from ._layers.layer_norm import ComplexLayerNorm, ComplexRMSNorm
 from ._routes import registration as _registration
 from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
@@ -22,7 +30,14 @@ __all__ = [
     "ComplexBatchNorm1d",
     "ComplexBatchNorm2d",
     "ComplexBatchNorm3d",
+    "ComplexGroupNorm",
+    "ComplexInstanceNorm",
+    "ComplexInstanceNorm1d",
+    "ComplexInstanceNorm2d",
+    "ComplexInstanceNorm3d",
+    "ComplexLayerNorm",
     "ComplexNorm",
+    "ComplexRMSNorm",
     "SyncComplexBatchNorm",
     "build_info",
     "compat",
@@ -34,6 +49,11 @@ __all__ = [
     "scratch",
     "update_bn",
 ]
+
+# Pickles then name the package, and outlive any move of a class's file.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__
 
 # Saved programs that embed the ops can then be loaded after a bare import.
 _registration.register()

@@ -1,10 +1,12 @@
-"""Drop-in replacements for other libraries' complex batch norms."""
+"""Drop-in replacements for other libraries' complex norms."""
 
 from typing import Any as _Any
 
 from ._drop_ins import children as _children
 from ._drop_ins import layer as _layer
+from ._drop_ins import per_sample as _per_sample
 from ._drop_ins import split as _split
+from ._drop_ins import two_norms as _two_norms
 from ._drop_ins.building import drop_in, names
 from ._layers import fused_activation as _fused_activation
 from ._layers import fusion as _fusion
@@ -18,6 +20,9 @@ _PICKLED: dict[str, _Any] = {
     "_DropIn": _layer.DropIn,
     "_ConvertedBatchNorm": _layer.ConvertedBatchNorm,
     "_SplitDropIn": _split.SplitDropIn,
+    "_GroupNormDropIn": _per_sample.GroupNormDropIn,
+    "_LayerNormDropIn": _per_sample.LayerNormDropIn,
+    "_TwoNormsDropIn": _two_norms.TwoNormsDropIn,
     "_Part": _children.ChildBatchNorm,
     "_ChildBatchNorm1d": _children.ChildBatchNorm1d,
     "_ChildBatchNorm2d": _children.ChildBatchNorm2d,
@@ -29,6 +34,7 @@ _PICKLED: dict[str, _Any] = {
     "_InferenceNorm": _inference.InferenceNorm,
     "_InferenceArithmetic": _inference.Arithmetic,
     "_InferenceWhitening": _inference.Whitening,
+    "_InferencePerSampleWhitening": _inference.PerSampleWhitening,
     "_InferenceBatchNorm": _inference.RealNorm,
 }
 globals().update(_PICKLED)

@@ -6,7 +6,8 @@ CUDA_VENV ?= .venv-cuda
 
 # The tests that exercise kernels through the `device` fixture.
 KERNEL_TESTS := tests/cuda/test_paths.py tests/routes/test_inplace.py \
-	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings)
+	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings) \
+	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts)
 MORE_KERNEL_TESTS := tests/kernels/test_determinism.py tests/kernels/test_scratch.py \
 	tests/layers/test_modules.py
 GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/routes/test_compile.py \

@@ -1,11 +1,13 @@
 """The same input gives the same bits, whatever the threads, the scratch limit or the pages."""
 
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 import complexnorm as cn
+from tests.support.per_sample import Norm
 from tests.support.processes import run_python
 from tests.support.steps import training_step
 
@@ -16,6 +18,14 @@ SHAPES = {
     "folded columns": (20_001, 3),
     "tiny planes": (2500, 5, 3),
     "wide columns": (1100, 300),
+}
+PER_SAMPLE = {
+    "instance": Norm((5, 7, 3001), 7, slope=0.2),
+    "one wide group": Norm((3, 300, 37), 1),
+    "groups in columns": Norm((9, 300, 7), 50),
+    "short rows": Norm((3001, 13)),
+    "rows": Norm((300, 1100)),
+    "few long rows": Norm((70, 9000), statistic="rms"),
 }
 DTYPES = [torch.complex64, torch.complex128]
 
@@ -51,6 +61,43 @@ def test_scratch_limit_changes_no_bit(name, dtype, device, isa):
             training_step(SHAPES[name], device, dtype), expected, rtol=0, atol=0
         )
         assert cn.scratch.stats()["peak"] <= limit
+
+
+def per_sample_step(norm, device):
+    x, g = (norm.sample(device, seed=seed) for seed in (0, 1))
+    return norm.step(x, g, "complex", norm.parameters(device, torch.float64))
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("name", PER_SAMPLE)
+def test_thread_count_changes_no_bit_of_a_per_sample_norm(name, set_threads):
+    results = []
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        results.append(per_sample_step(PER_SAMPLE[name], "cpu"))
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", PER_SAMPLE)
+def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device):
+    """Each error names a larger need, until the limit suffices."""
+    cn.scratch.reset_peak()
+    expected, limit = per_sample_step(PER_SAMPLE[name], device), 10
+    unlimited = cn.scratch.stats()["peak"]
+    while True:
+        cn.scratch.set_limit(limit)
+        cn.scratch.reset_peak()
+        try:
+            found = per_sample_step(PER_SAMPLE[name], device)
+            break
+        except RuntimeError as error:
+            message = str(error)
+        need = int(re.search(r"needs at least (\d+)", message)[1])
+        assert need > limit
+        limit = need
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert cn.scratch.stats()["peak"] <= limit
+    assert limit < unlimited or name == "few long rows"  # which may be a single tile anyway
 
 
 @pytest.mark.cpu_kernels

@@ -8,6 +8,7 @@ import torch
 
 import complexnorm as cn
 from tests.support import oracle
+from tests.support.per_sample import Norm
 from tests.support.processes import run_python
 from tests.support.state import assert_state_equal, snapshot
 from tests.support.steps import training_step
@@ -57,6 +58,17 @@ def test_scratch_stops_growing_with_the_activation(device):
     assert 0 < peaks[1] <= 1.05 * peaks[0]
 
 
+@pytest.mark.parametrize("groups", [4, None])
+def test_per_sample_scratch_is_small_and_grows_no_faster_than_the_batch(groups, device):
+    peaks = []
+    for batch in (2, 20):
+        norm = Norm((batch, 16, 64, 64), groups)
+        cn.scratch.reset_peak()
+        norm.step(x := norm.sample(device), x, "complex", norm.parameters(device))
+        peaks.append(cn.scratch.stats()["peak"])
+    assert 0 < peaks[1] <= min(10 * peaks[0], x.nbytes / 3)
+
+
 def test_little_is_kept_after_a_call_that_needed_much(device):
     assert peak_of_step((3, 20_000), device) > 2**20
     assert cn.scratch.stats()["cached"] <= 2**17
@@ -70,12 +82,14 @@ def test_error_states_a_need_that_suffices_and_nothing_is_touched(inplace, devic
     x = oracle.sample((4, 3, 2050), device)  # on CUDA, smaller channels need no scratch
     state, original = snapshot(norm), x.clone()
     cn.scratch.set_limit(10)
-    with pytest.raises(RuntimeError, match=r"needs \d+ bytes.*limit is 10 bytes") as caught:
+    with pytest.raises(
+        RuntimeError, match=r"needs at least \d+ bytes.*limit is 10 bytes"
+    ) as caught:
         norm(x)
     assert cn.scratch.stats()["in_use"] == 0
     assert torch.equal(x, original)
     assert_state_equal(norm, state)
-    cn.scratch.set_limit(int(re.search(r"needs (\d+)", str(caught.value))[1]))
+    cn.scratch.set_limit(int(re.search(r"needs at least (\d+)", str(caught.value))[1]))
     oracle.assert_close(norm(x), oracle.layer_output(norm, original))
 
 

@@ -33,7 +33,8 @@ def randomize(layer, seed=0):
     for name, value in random_state(layer.num_features, seed=seed).items():
         target = getattr(layer, name)
         if target is not None:
-            target.data.copy_(value if value.ndim == target.ndim else value.diagonal(0, 1, 2))
+            value = value if value.ndim == target.ndim else value.diagonal(0, 1, 2)
+            target.data.copy_(value if value.ndim == target.ndim else value[:, 0])
     return layer
 
 
@@ -58,6 +59,23 @@ def moments(z, channel_dim=1, correction=0):
     return mean.to(z.device), cov.to(z.device)
 
 
+def whitening_of(cov, eps, statistic):
+    if statistic == "whiten":
+        values, vectors = torch.linalg.eigh(cov)
+        return vectors @ torch.diag_embed((values + eps).rsqrt()) @ vectors.mT
+    variances = cov.diagonal(0, -2, -1)
+    if statistic != "split":
+        variances = variances + variances.flip(-1)
+    return torch.diag_embed((variances + eps).rsqrt())
+
+
+def as_matrices(weight, ndim):
+    """`weight` has a matrix, a diagonal or a gain at each index of its first `ndim` axes."""
+    if weight.ndim == ndim:
+        weight = torch.stack([weight, weight], -1)
+    return weight if weight.ndim == ndim + 2 else torch.diag_embed(weight)
+
+
 def batch_norm(
     z,
     running_mean=None,
@@ -68,19 +86,16 @@ def batch_norm(
     eps=1e-5,
     *,
     whiten=True,
+    circular=False,
     channel_dim=1,
     negative_slope=None,
 ):
     device, z = z.device, z.cpu()
     mean, cov = map(_exact, moments(z, channel_dim) if training else (running_mean, running_cov))
-    if whiten:
-        values, vectors = torch.linalg.eigh(cov)
-        whitening = vectors @ torch.diag_embed((values + eps).rsqrt()) @ vectors.mT
-    else:
-        whitening = torch.diag_embed((cov.diagonal(0, 1, 2) + eps).rsqrt())
+    whitening = whitening_of(cov, eps, "circular" if circular else "whiten" if whiten else "split")
     y = whitening @ (_columns(z, channel_dim) - mean[:, :, None])
     if weight is not None:
-        y = _exact(weight if weight.ndim == 3 else torch.diag_embed(weight)) @ y
+        y = as_matrices(_exact(weight), 1) @ y
     if bias is not None:
         y = y + _exact(bias)[:, :, None]
     if isinstance(negative_slope, torch.Tensor):
@@ -104,6 +119,7 @@ def layer_output(layer, z):
         (layer.training and not layer.use_global_stats) or layer.running_mean is None,
         layer.eps,
         whiten=layer.whiten,
+        circular=layer.circular,
         channel_dim=layer.channel_dim,
         negative_slope=None if activation is None else slope,
     )

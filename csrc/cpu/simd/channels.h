@@ -23,6 +23,21 @@ class AdjacentChannels {
     for (int lane = 0; lane < kCount; ++lane) steps_[lane] = std::min<int64_t>(lane, count - 1);
   }
 
+  // The same lanes, counted from another first.
+  CN_INLINE AdjacentChannels from(int64_t other_first) const {
+    AdjacentChannels moved = *this;
+    moved.first = other_first;
+    return moved;
+  }
+
+  // The sets that the lanes belong to, if each has `members` channels.
+  CN_INLINE AdjacentChannels sets(int64_t members) const {
+    if (members == 1) return *this;
+    AdjacentChannels sets = from(first / members);
+    for (int64_t& step : sets.steps_) step = (first % members + step) / members;
+    return sets;
+  }
+
   template <class Stored>
   CN_INLINE Number load(const Stored* entry, int64_t stride) const {
     if constexpr (std::is_same_v<Stored, float>) {
@@ -63,7 +78,7 @@ class AdjacentChannels {
     for (size_t i = 0; i < fields.size(); ++i) scatter(entries + i, stride, fields[i], kLanes);
   }
 
-  const int64_t first;
+  int64_t first;
 
  private:
   static constexpr std::make_integer_sequence<int, kCount> kLanes{};

@@ -1,27 +1,35 @@
-// The finish phase of each job, on as many channels at once as a vector has float64 lanes.
+// The finish phase of each job, on as many cells or rows at once as a vector has float64 lanes.
 #pragma once
 
 #include <cstdint>
 
 #include "core/finish.h"
+#include "core/rows.h"
 #include "cpu/passes.h"
 #include "cpu/simd/channels.h"
 
 namespace complexnorm::cpu {
 
-// Maps and partial sums are indexed from the first channel of the range.
 template <class Isa, class Real>
 struct Finish {
   using Channels = AdjacentChannels<Isa>;
   using T = typename Channels::Number;
 
-  // Calls visit(channels of the call, the same as numbered in the range).
   template <class Visit>
-  static CN_INLINE void for_each_vector(ChannelRange range, Visit visit) {
-    for (int64_t done = 0; done < range.count; done += Channels::kCount) {
-      const int64_t left = range.count - done;
-      visit(Channels(range.first + done, left), Channels(done, left));
+  static CN_INLINE void for_each_vector(int64_t count, Visit visit) {
+    for (int64_t done = 0; done < count; done += Channels::kCount) {
+      visit(Channels(done, count - done));
     }
+  }
+
+  // Lanes of one set save the same statistics, which does no harm within a thread.
+  static CN_INLINE Cell<Channels> locate(const Geometry& geometry, const CellRun& run,
+                                         const Channels& in_run) {
+    const int64_t channel = run.first + in_run.first;
+    return {in_run.from(channel),
+            in_run.from(run.batch * geometry.channels + channel).sets(geometry.set_channels),
+            in_run.from(geometry.batches > 1 ? run.place + in_run.first : channel),
+            /*saves_statistics=*/true};
   }
 
   template <template <class> class Sum>
@@ -33,38 +41,67 @@ struct Finish {
     return sum;
   }
 
-  [[gnu::flatten]] static void moments(const MomentsJob& job, ChannelRange range,
-                                       const PartialSums<Moments>& partial) {
-    for_each_vector(range, [&](const Channels& c, const Channels& in_range) {
-      c.store(job.moments, total(partial, in_range));
-    });
+  [[gnu::flatten]] static void moments(int64_t cells, const PartialSums<Moments>& partial,
+                                       Moments* totals) {
+    for_each_vector(cells, [&](const Channels& c) { c.store(totals, total(partial, c)); });
   }
 
-  [[gnu::flatten]] static void forward(const ForwardJob& job, ChannelRange range,
+  [[gnu::flatten]] static void forward(const ForwardJob& job, CellRun run,
                                        const PartialSums<Moments>& partial,
                                        ForwardMap<Real>* maps) {
-    for_each_vector(range, [&](const Channels& c, const Channels& in_range) {
-      in_range.store(maps, finish_forward<Real>(job, c, total(partial, in_range)));
+    for_each_vector(run.count, [&](const Channels& c) {
+      c.store(maps, finish_forward<Real>(job, locate(job.geometry, run, c), total(partial, c)));
     });
   }
 
   // Fills in only each map's recovery.
-  [[gnu::flatten]] static void prepare_backward(const BackwardJob& job, ChannelRange range,
+  [[gnu::flatten]] static void prepare_backward(const BackwardJob& job, CellRun run,
                                                 BackwardMap<Real>* maps) {
-    for_each_vector(range, [&](const Channels& c, const Channels& in_range) {
-      in_range.store(&maps->recovery, recovery<Real>(job, c), sizeof(*maps) / sizeof(Real));
+    for_each_vector(run.count, [&](const Channels& c) {
+      c.store(&maps->recovery, recovery<Real>(job, locate(job.geometry, run, c)),
+              sizeof(*maps) / sizeof(Real));
     });
   }
 
-  [[gnu::flatten]] static void backward(const BackwardJob& job, ChannelRange range,
+  [[gnu::flatten]] static void backward(const BackwardJob& job, CellRun run, Steps steps,
                                         const PartialSums<GradientSums<double>>& partial,
-                                        BackwardMap<Real>* maps) {
-    for_each_vector(range, [&](const Channels& c, const Channels& in_range) {
-      in_range.store(maps, finish_backward<Real>(job, c, total(partial, in_range)));
+                                        AffineGradients* shares, BackwardMap<Real>* maps) {
+    for_each_vector(run.count, [&](const Channels& c) {
+      Cell<Channels> cell = locate(job.geometry, run, c);
+      BackwardFinish<Real, Channels> finish(job, cell);
+      auto share = steps == Steps::kMap ? c.load(shares) : finish.share(total(partial, c));
+      steps == Steps::kShare ? c.store(shares, share) : c.store(maps, finish.map(share));
     });
   }
 
   static constexpr Finishers<Real> kFinishers{moments, forward, prepare_backward, backward};
+
+  [[gnu::flatten]] static void rows_forward(const RowForwardJob& job, const Block& block,
+                                            const PartialSums<Moments>& partial,
+                                            Centring<Real>* maps) {
+    for_each_vector(block.channels, [&](const Channels& r) {
+      r.store(maps, finish_forward<Real>(job, in_call(block, r), total(partial, r)));
+    });
+  }
+
+  [[gnu::flatten]] static void prepare_rows_backward(const RowBackwardJob& job, const Block& block,
+                                                     Centring<Real>* maps) {
+    for_each_vector(block.channels, [&](const Channels& r) {
+      r.store(maps, saved_centring<Real>(job, in_call(block, r)));
+    });
+  }
+
+  [[gnu::flatten]] static void rows_backward(const RowBackwardJob& job, const Block& block,
+                                             const PartialSums<AffineGradients>& partial,
+                                             RowBackwardMap<Real>* maps) {
+    for_each_vector(block.channels, [&](const Channels& r) {
+      r.store(maps, finish_backward<Real>(job, in_call(block, r), total(partial, r)));
+    });
+  }
+
+  static CN_INLINE Channels in_call(const Block& block, const Channels& rows) {
+    return rows.from(block.first_channel + rows.first);
+  }
 };
 
 }  // namespace complexnorm::cpu

@@ -7,6 +7,7 @@
 #include "cpu/simd/finish.h"
 #include "cpu/simd/operand.h"
 #include "cpu/simd/planes.h"
+#include "cpu/simd/rows.h"
 
 namespace complexnorm::cpu {
 
@@ -33,29 +34,47 @@ struct Variants {
   static constexpr Passes<Real> kPasses{Loops::moments, forward, gradient_sums, backward};
 };
 
-template <class AnyOperand>
-auto passes_in(Order order) {
-  return order == Order::kPlanes ? Variants<Planes<AnyOperand>>::kPasses
-                                 : Variants<Columns<AnyOperand>>::kPasses;
-}
-
-template <class Isa, class Stored, class Real = typename Codec<Isa, Stored>::Real>
-Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
-  return {geometry.interleaved ? passes_in<Operand<Isa, Stored, true>>(order)
-                               : passes_in<Operand<Isa, Stored, false>>(order),
-          Finish<Isa, Real>::kFinishers};
-}
-
-template <class Isa>
-Kernels<float> float_kernels(const Geometry& geometry, Order order) {
-  switch (geometry.dtype) {
-    case DType::kFloat16: return kernels_for<Isa, Float16>(geometry, order);
-    case DType::kBFloat16: return kernels_for<Isa, BFloat16>(geometry, order);
-    default: return kernels_for<Isa, float>(geometry, order);
+// Calls visit(a null pointer to the geometry's Operand). Real must suit its dtype.
+template <class Isa, class Real, class Visit>
+auto with_operand(const Geometry& geometry, Visit visit) {
+  const auto with_stored = [&](auto stored) {
+    using Stored = decltype(stored);
+    return geometry.interleaved ? visit(static_cast<Operand<Isa, Stored, true>*>(nullptr))
+                                : visit(static_cast<Operand<Isa, Stored, false>*>(nullptr));
+  };
+  if constexpr (std::is_same_v<Real, float>) {
+    if (geometry.dtype == DType::kFloat16) return with_stored(Float16{});
+    if (geometry.dtype == DType::kBFloat16) return with_stored(BFloat16{});
   }
+  return with_stored(Real{});
+}
+
+template <class Isa, class Real>
+Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
+  return with_operand<Isa, Real>(geometry, [&](auto* operand) {
+    using AnyOperand = std::remove_pointer_t<decltype(operand)>;
+    return Kernels<Real>{order == Order::kPlanes ? Variants<Planes<AnyOperand>>::kPasses
+                                                 : Variants<Columns<AnyOperand>>::kPasses,
+                         Finish<Isa, Real>::kFinishers};
+  });
+}
+
+template <class Isa, class Real>
+RowKernels<Real> row_kernels_for(const Geometry& geometry) {
+  return with_operand<Isa, Real>(geometry, [&](auto* operand) {
+    using Loops = Rows<std::remove_pointer_t<decltype(operand)>>;
+    using Algebra = Finish<Isa, Real>;
+    return RowKernels<Real>{Loops::kPack,          Loops::lane_of,
+                            Loops::moments,        Loops::forward,
+                            Loops::gradient_sums,  Loops::backward,
+                            Algebra::rows_forward, Algebra::prepare_rows_backward,
+                            Algebra::rows_backward};
+  });
 }
 
 template <class Isa>
-constexpr InstructionSet kInstructionSet{Isa::kName, float_kernels<Isa>, kernels_for<Isa, double>};
+constexpr InstructionSet kInstructionSet{Isa::kName, kernels_for<Isa, float>,
+                                         kernels_for<Isa, double>, row_kernels_for<Isa, float>,
+                                         row_kernels_for<Isa, double>};
 
 }  // namespace complexnorm::cpu

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/dtype.h"
+#include "core/jobs.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
 #include "cpu/simd/portable.h"
@@ -142,6 +143,11 @@ CN_INLINE auto widen(const Vec2<V>& v) {
 }
 
 template <class V>
+CN_INLINE auto widen(const Mat2<V>& m) {
+  return Mat2<decltype(widen(m.xx))>{widen(m.xx), widen(m.xy), widen(m.yx), widen(m.yy)};
+}
+
+template <class V>
 CN_INLINE auto widen(const OffsetSums<V>& sums) {
   const Sym2<V>& s = sums.second;
   return OffsetSums<decltype(widen(s.xx))>{widen(sums.first),
@@ -150,11 +156,13 @@ CN_INLINE auto widen(const OffsetSums<V>& sums) {
 
 template <class V>
 CN_INLINE auto widen(const GradientSums<V>& sums) {
-  const Mat2<V>& p = sums.product;
-  return GradientSums<decltype(widen(sums.slope))>{
-      widen(sums.gradient),
-      {widen(p.xx), widen(p.xy), widen(p.yx), widen(p.yy)},
-      widen(sums.slope)};
+  return GradientSums<decltype(widen(sums.slope))>{widen(sums.gradient), widen(sums.product),
+                                                   widen(sums.slope)};
+}
+
+template <class V>
+CN_INLINE auto widen(const AffineGradientsOf<V>& sums) {
+  return AffineGradientsOf<decltype(widen(sums.bias.re))>{widen(sums.weight), widen(sums.bias)};
 }
 
 // The structs of core/ hold nothing but numbers of their one parameter type. That lets the

@@ -149,7 +149,7 @@ class Operand {
   CN_INLINE Operand(const View& view, const Block& block, int64_t channel, Lookahead ahead)
       : stride_(view.outer_stride * block.row_step),
         bytes_ahead_((ahead.rows * stride_ + ahead.columns * kStep) * sizeof(Stored)) {
-    const int64_t origin = block.first_row * view.outer_stride +
+    const int64_t origin = block.batch * view.batch_stride + block.first_row * view.outer_stride +
                            (block.first_channel + channel) * view.channel_stride +
                            block.first_inner * kStep;
     re_ = static_cast<Stored*>(view.re) + origin;

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .._drop_ins.building import adopt_children
-from .._drop_ins.layer import DropIn
+from .._drop_ins.adopting import adopt_children
+from .._drop_ins.base import BaseDropIn
 from .._layers.base import ComplexNorm
+from .._libraries.table import LIBRARIES
 from .._tools.tree import replace_modules
 from . import report
+from .candidates import candidates
 from .example import Example, check_example
 from .fusing import fuse
 from .proof import first_proven
-from .recognition import Refusal, candidates, resemblance_of
+from .recognition import Refusal, resemblance_of
 
 _log = logging.getLogger("complexnorm")
 
@@ -23,15 +25,15 @@ _log = logging.getLogger("complexnorm")
 def convert(
     model: nn.Module, *, strict: bool = False, example: Example | None = None, verbose: bool = False
 ) -> nn.Module:
-    """Replace other libraries' complex batch norms in ``model`` with drop-ins on our kernels.
+    """Replace other libraries' complex norms in ``model`` with drop-ins on our kernels.
 
     A layer is swapped only after a copy of it and its drop-in agreed on small probes. Parameters
     stay the same objects, so an optimiser goes on. Each swap is logged at level INFO.
 
     Args:
         model: Changed in place.
-        strict: A look-alike that cannot be swapped gives a warning. With this it raises
-            ``ValueError`` instead, and nothing is swapped.
+        strict: A batch norm's look-alike that cannot be swapped gives a warning. With this it
+            raises ``ValueError`` instead, and nothing is swapped.
         example: A tuple of the model's arguments, or a function that takes the model, runs it and
             returns its output. With it, each norm whose output goes only into a ReLU, LeakyReLU or
             PReLU module is fused with that module, which saves time and memory. If it raises,
@@ -69,7 +71,7 @@ def convert(
             row = row._replace(outcome=f"{row.outcome}; {note}")
         rows.append(row)
     if verbose:
-        print(report.table(rows) if rows else "complexnorm.convert found no complex batch norm")
+        print(report.table(rows) if rows else "complexnorm.convert found no complex norm")
     elif not survey.complaints and not any(isinstance(m, ComplexNorm) for m in model.modules()):
         warnings.warn(
             "complexnorm.convert found no layer that it can swap, and the model has none of ours. "
@@ -81,7 +83,7 @@ def convert(
 
 @dataclass
 class _Survey:
-    swaps: dict[nn.Module, DropIn] = field(default_factory=dict)
+    swaps: dict[nn.Module, BaseDropIn] = field(default_factory=dict)
     rows: dict[nn.Module, report.Row] = field(default_factory=dict)
     complaints: list[str] = field(default_factory=list)
 
@@ -107,7 +109,7 @@ def _survey(model: nn.Module) -> _Survey:
             except Refusal as refusal:
                 outcome = f"left alone, because {refusal}"
                 survey.rows[module] = report.Row(title, f"{resemblance.describe()}?", outcome)
-                if resemblance.by_name:
+                if resemblance.by_name and LIBRARIES[resemblance.libraries[0]].kind == "batch":
                     survey.complaints.append(f"{title} is {outcome}")
                 else:  # a model that once converted under `strict` must go on doing so
                     _log.info("%s is %s", title, outcome)

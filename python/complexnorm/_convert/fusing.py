@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from .._core.call import ROWS
 from .._core.containers import tensors_in
 from .._core.torch_private import call_is_only_forward
+from .._layers.fusable import FusableNorm
 from .._layers.fused_activation import set_fused
 from .._layers.fusion import (
     Fusion,
@@ -19,19 +21,18 @@ from .._layers.fusion import (
     learned_slopes,
     unfuse,
 )
-from .._layers.tracking import TrackingNorm
 from .._routes.invertibility import InvertibilityTests
 from .activations import slope_of, sole_reader
 from .example import Example, on_spare_state, run_example
 from .recognition import Refusal
 from .watching import Output, watch
 
-Fusions = dict[TrackingNorm, Fusion]
+Fusions = dict[FusableNorm, Fusion]
 
 
 def fuse(model: nn.Module, example: Example) -> dict[nn.Module, str]:
     """Returns what was done with each norm. If the example raises, the model stays as it was."""
-    norms = [module for module in model.modules() if isinstance(module, TrackingNorm)]
+    norms = [module for module in model.modules() if isinstance(module, FusableNorm)]
     before = {norm: norm._fusion for norm in norms if norm._fusion is not None}
     try:
         _install(model, {})
@@ -62,7 +63,7 @@ def fuse(model: nn.Module, example: Example) -> dict[nn.Module, str]:
 
 def _plan(
     model: nn.Module,
-    norm: TrackingNorm,
+    norm: FusableNorm,
     outputs: Sequence[Output],
     paths: Mapping[nn.Module, list[Path]],
     tests: InvertibilityTests,
@@ -71,15 +72,18 @@ def _plan(
         raise Refusal("it has an activation of its own")
     if not all(map(call_is_only_forward, norm.modules())):
         raise Refusal("it has hooks, or a replaced forward")
+    if any(output.settings.pooling == ROWS for output in outputs):
+        raise Refusal("the kernels of layer and RMS norm have no activation")
     activation = sole_reader(outputs)
     try:
         slope = slope_of(activation, outputs)
     except Refusal as refusal:
         title = _title(activation, paths[activation][0])
         raise Refusal(f"its output goes into {title}, which {refusal}") from None
-    if norm.inplace and slope == 0:
+    inplace = outputs[0].settings.inplace
+    if inplace and slope == 0:
         raise Refusal("ReLU cannot work in place")
-    if norm.inplace and _has_two_slopes(norm, activation, slope):
+    if inplace and _has_two_slopes(norm, activation, slope):
         raise Refusal("a slope for each part cannot work in place")
     # A shared activation may have a place in every block.
     norm_path, activation_path = max(
@@ -101,10 +105,10 @@ def _plan(
     )
 
 
-def _has_two_slopes(norm: TrackingNorm, activation: nn.Module | None, slope: Slope) -> bool:
+def _has_two_slopes(norm: FusableNorm, activation: nn.Module | None, slope: Slope) -> bool:
     if activation is None or not isinstance(slope, tuple):
         return False
-    return len(learned_slopes(activation, slope, norm.num_features)) == 2
+    return len(learned_slopes(activation, slope, norm._channels())) == 2
 
 
 def _paths(model: nn.Module) -> dict[nn.Module, list[Path]]:
@@ -122,7 +126,7 @@ def _title(module: nn.Module, path: Path) -> str:
     return f"{'.'.join(path)} ({type(module).__name__})"
 
 
-def _install(model: nn.Module, fusions: Mapping[TrackingNorm, Fusion]) -> None:
+def _install(model: nn.Module, fusions: Mapping[FusableNorm, Fusion]) -> None:
     unfuse(model)
     for norm, fusion in fusions.items():
         if (activation := fusion.find_activation()) is not None:

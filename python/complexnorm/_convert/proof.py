@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._drop_ins.layer import DropIn
-from .._drop_ins.styles import STACKED_ALONG
+from .._drop_ins.base import BaseDropIn
+from .._drop_ins.styles import HALVES_ALONG, STACKED_ALONG
 from .._layers.base import statistics_dtype
+from .._layers.tracking import TrackingNorm
 from .._libraries.table import LIBRARIES
 from .._tools.sync import revert_sync_batchnorm
 from .recognition import Refusal
@@ -57,7 +58,7 @@ class CplxStandIn(NamedTuple):
         return self.real.dim()
 
 
-def first_proven(original: nn.Module, candidates: Iterable[DropIn]) -> DropIn:
+def first_proven(original: nn.Module, candidates: Iterable[BaseDropIn]) -> BaseDropIn:
     """The first candidate that matches; otherwise raise the most telling refusal."""
     refusals = []
     for candidate in candidates:
@@ -92,14 +93,14 @@ def _isolation() -> Iterator[None]:
         yield
 
 
-def _prove(original: nn.Module, candidate: DropIn) -> None:
+def _prove(original: nn.Module, candidate: BaseDropIn) -> None:
     """The original must run with some number of axes, and match with every number that it takes."""
     trials = [
         Trial(0.3, 0.6, 1, 1, 0),  # conventions, and settings that are changed later
-        Trial(candidate.eps, candidate.momentum, math.sqrt(candidate.eps), 1, 2),
+        Trial(candidate.eps, getattr(candidate, "momentum", None), math.sqrt(candidate.eps), 1, 2),
         Trial(0.3, 0.6, 100, 100, 10**6),  # clamps and warm-ups
     ]
-    ndims, errors = _ndims(original), []
+    ndims, errors = _ndims(original, candidate), []
     for ndim in ndims:
         try:
             _compare(original, candidate, ndim, trials[0])
@@ -112,26 +113,33 @@ def _prove(original: nn.Module, candidate: DropIn) -> None:
         raise CannotRun(errors[0])
 
 
-def _ndims(original: nn.Module) -> tuple[int, ...]:
-    """A layer that is named for one number of axes may compute nonsense with others."""
+def _ndims(original: nn.Module, candidate: BaseDropIn) -> tuple[int, ...]:
+    """A layer norm's row counts as one axis."""
+    kind = candidate._kind()
+    if kind in ("layer", "rms"):
+        # With two axes, parts that are stacked along the third would pass for the layout "last".
+        return (3, 4) if candidate._modules else (3, 2, 4)
+    # A layer that is named for one number of axes may compute nonsense with others.
     suffix = re.search(r"([123])d$", type(original).__name__.lower())
-    return {"1": (2, 3), "2": (4,), "3": (5,)}[suffix[1]] if suffix else (4, 2, 3, 5)
+    ndims = {"1": (2, 3), "2": (4,), "3": (5,)}[suffix[1]] if suffix else (4, 2, 3, 5)
+    # With two axes a group may have so few values that the original gives mostly rounding.
+    return tuple(ndim for ndim in ndims if ndim > 2 or kind != "group")
 
 
-def _compare(original: nn.Module, candidate: DropIn, ndim: int, trial: Trial) -> None:
+def _compare(original: nn.Module, candidate: BaseDropIn, ndim: int, trial: Trial) -> None:
     ours = _blank_copy(candidate)
     _fill(ours, trial)
     tensors = _tensors(ours)
     dtype = torch.float32 if tensors else torch.get_default_dtype()
     for tensor in tensors.values():
         dtype = torch.promote_types(dtype, tensor.dtype)
-    batches = [_sample(ours.num_features, ndim, dtype) * trial.spread for _ in range(4)]
+    batches = [_sample(ours, ndim, dtype) * trial.spread for _ in range(4)]
     try:
         theirs = _blank_copy(original)
         for name, tensor in _tensors(theirs).items():
             tensor.detach().copy_(tensors[name].detach())
         for owner in [m for m in theirs.modules() if not m._modules]:
-            vars(owner).update(eps=trial.eps, momentum=trial.momentum)
+            vars(owner).update(eps=trial.eps, variance_epsilon=trial.eps, momentum=trial.momentum)
         expected = _observe(theirs, ours, batches)
     except Exception as error:
         raise CannotRun(f"it fails on a probe: {type(error).__name__}: {error}") from None
@@ -176,9 +184,10 @@ def _blank_copy(module: _Module) -> _Module:
     return duplicate
 
 
-def _fill(layer: DropIn, trial: Trial) -> None:
-    c = layer.num_features
-    layer.eps, layer.momentum = trial.eps, trial.momentum
+def _fill(layer: BaseDropIn, trial: Trial) -> None:
+    c, layer.eps = layer._channels(), trial.eps
+    if isinstance(layer, TrackingNorm):
+        layer.momentum = trial.momentum
     factor = torch.eye(2) + 0.3 * torch.rand(c, 2, 2)
     layer._assign("weight", trial.gain * torch.randn(c, 2, 2))
     layer._assign("bias", trial.gain * torch.randn(c, 2))
@@ -187,15 +196,28 @@ def _fill(layer: DropIn, trial: Trial) -> None:
     layer._assign("counter", trial.batches_seen)
 
 
-def _sample(channels: int, ndim: int, dtype: torch.dtype) -> Tensor:
-    """Correlated parts with a mean. No axis is as long as the channels', to hide a mix-up."""
-    sizes = [13] if ndim == 2 else [5] + [2 if channels > 2 else 3] * (ndim - 2)
-    shape = (sizes[0] + 2 * (sizes[0] == channels), channels, *sizes[1:])
-    u, v = torch.randn(2, *shape, dtype=statistics_dtype(dtype))
+def _shape(like: BaseDropIn, ndim: int) -> tuple[int, ...]:
+    """No axis is as long as one that has parameters, which could hide a mix-up."""
+    channels, kind = like._channels(), like._kind()
+    if kind in ("layer", "rms"):
+        row = like._state_owners()[0].normalized_shape
+        return (*[size for size in range(3, 20, 2) if size not in row][: ndim - 1], *row)
+    if kind == "batch":
+        sizes = [13] if ndim == 2 else [5] + [2 if channels > 2 else 3] * (ndim - 2)
+    else:  # each entry of the batch must have enough values for a well-conditioned covariance
+        sizes = [3, *{2: [], 3: [17], 4: [4, 5], 5: [3, 3, 3]}[ndim]]
+    sizes = [size + 2 * (size == channels) for size in sizes]
+    sizes.insert(like.dim % ndim, channels)
+    return tuple(sizes)
+
+
+def _sample(like: BaseDropIn, ndim: int, dtype: torch.dtype) -> Tensor:
+    """Correlated parts with a mean."""
+    u, v = torch.randn(2, *_shape(like, ndim), dtype=statistics_dtype(dtype))
     return torch.complex(u + 0.5, 0.5 * u + v - 0.25)
 
 
-def _observe(layer: nn.Module, like: DropIn, batches: list[Tensor]) -> Observations:
+def _observe(layer: nn.Module, like: BaseDropIn, batches: list[Tensor]) -> Observations:
     """Everything that a training step and an eval step give or change."""
     seen = {}
     parameters = dict(layer.named_parameters())
@@ -220,7 +242,7 @@ def _observe(layer: nn.Module, like: DropIn, batches: list[Tensor]) -> Observati
     return seen
 
 
-def _by_role(like: DropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _by_role(like: BaseDropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Joins the entries of a matrix, as one entry alone may be too near zero to measure against."""
     tensors = dict(named)
     for role, names in like._names():
@@ -229,9 +251,8 @@ def _by_role(like: DropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
             yield role, torch.cat([tensors[key].flatten() for key in keys])
 
 
-def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:
-    """Pass complex (N, C, ...) in the form that `like` takes, and bring the result back."""
-    z = z.movedim(1, like.dim).contiguous()
+def _call(layer: nn.Module, like: BaseDropIn, z: Tensor) -> Tensor:
+    """Pass z in the form that `like` takes, and bring the result back."""
     re, im = z.real.clone(), z.imag.clone()
     if like._form == "pair":
         output = torch.complex(*layer(re, im))
@@ -243,8 +264,9 @@ def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:
     elif like._form in STACKED_ALONG:
         axis = STACKED_ALONG[like._form]
         output = torch.complex(*layer(torch.stack((re, im), axis)).unbind(axis))
-    elif like._form == "batch halves":
-        output = torch.complex(*layer(torch.cat((re, im))).chunk(2))
+    elif like._form in HALVES_ALONG:
+        axis = HALVES_ALONG[like._form]
+        output = torch.complex(*layer(torch.cat((re, im), axis)).chunk(2, axis))
     elif like._form in ("list", "tuple"):
         if type(result := layer([re, im])).__name__ != like._form:
             raise TypeError(f"it does not return a {like._form}")
@@ -256,4 +278,4 @@ def _call(layer: nn.Module, like: DropIn, z: Tensor) -> Tensor:
     else:
         result = layer(CplxStandIn(re, im))
         output = torch.complex(result.real, result.imag)
-    return output.movedim(like.dim, 1)
+    return output

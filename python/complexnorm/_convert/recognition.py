@@ -1,30 +1,22 @@
-"""Finds other libraries' layers by their structure, and proposes drop-ins for them."""
+"""Finds other libraries' layers by their structure."""
 
 import dataclasses
-import inspect
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
-from .._core.torch_private import RealBatchNorm, has_hooks, is_compiled
-from .._drop_ins.building import Source, around
-from .._drop_ins.layer import DropIn
-from .._drop_ins.split import settings_of
-from .._libraries.constructors import Configuration
+from .._core.torch_private import RealBatchNorm
+from .._drop_ins.base import BaseDropIn
+from .._drop_ins.two_norms import KINDS
 from .._libraries.state_formats import PARAMETERS, StateFormat
-from .._libraries.table import LIBRARIES, CommonStyle, SplitStyle
+from .._libraries.table import LIBRARIES, Kind, libraries_of
 
 _REAL, _IMAGINARY = re.compile("real|re|r"), ("imaginary", "imag", "im", "i")
 _REAL_NORMS = (RealBatchNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_STATE_DICT_METHODS = (
-    "state_dict",
-    "_save_to_state_dict",
-    "_load_from_state_dict",
-    "get_extra_state",
+_POOLS_OVER_THE_BATCH = (
+    "it normalises each element over all leading axes, the batch included, which is not what a "
+    "layer or RMS norm does"
 )
 
 
@@ -41,15 +33,20 @@ class Resemblance:
     renamed: dict[str, str] = dataclasses.field(
         default_factory=dict
     )  # from the library's names to its own
+    objection: str | None = None  # the reason to leave it alone, if that is known already
 
-    def describe(self, layer: DropIn | None = None) -> str:
+    def describe(self, layer: BaseDropIn | None = None) -> str:
         if self.children and (layer is None or LIBRARIES[layer._library].children != self.children):
             return "two real norms"
         return self.libraries[0] if layer is None else layer._library
 
 
 def resemblance_of(module: nn.Module) -> Resemblance | None:
-    found = _split_resemblance(module) or _whitening_resemblance(module)
+    found = (
+        _split_resemblance(module)
+        or _whitening_resemblance(module)
+        or _per_sample_resemblance(module)
+    )
     if found is not None:
         package = type(module).__module__.partition(".")[0].lower()
         found.libraries.sort(key=lambda name: not name.startswith(package))
@@ -62,13 +59,21 @@ def _split_resemblance(module: nn.Module) -> Resemblance | None:
     if len(children) == 1:
         ((holder, child),) = children.items()
         children = child._modules if isinstance(child, nn.ModuleList | nn.ModuleDict) else {}
-    if len(children) != 2 or not all(isinstance(c, RealBatchNorm) for c in children.values()):
+    kinds = set(map(_kind_of_real, children.values()))
+    if len(children) != 2 or len(kinds) > 1 or (kind := kinds.pop()) is None:
         return None
     named = _named_for_parts(*children)
     parts = named or tuple(children)
-    split = [name for name, library in LIBRARIES.items() if library.children]
+    of_kind = libraries_of("instance" if kind == "group" else kind)
+    split = [name for name, library in of_kind.items() if library.children]
     libraries = [name for name in split if LIBRARIES[name].children == parts] or split
     return Resemblance(libraries, bool(named) and holder is None, parts, holder)
+
+
+def _kind_of_real(norm: nn.Module | None) -> Kind | None:
+    if isinstance(norm, RealBatchNorm):
+        return "batch"
+    return next((kind for real, kind in KINDS.items() if isinstance(norm, real)), None)
 
 
 def _named_for_parts(first: str, second: str) -> tuple[str, ...]:
@@ -83,7 +88,11 @@ def _named_for_parts(first: str, second: str) -> tuple[str, ...]:
 
 def _whitening_resemblance(module: nn.Module) -> Resemblance | None:
     declared = _declared_names(module)
-    formats = {name: library.state for name, library in LIBRARIES.items() if not library.children}
+    formats = {
+        name: library.state
+        for name, library in libraries_of("batch").items()
+        if not library.children
+    }
     by_name = [name for name, state in formats.items() if _resembles(module, declared, state)]
     renamings = {name: _renaming(module, state) for name, state in formats.items()}
     for renamed in filter(None, renamings.values()):
@@ -92,9 +101,44 @@ def _whitening_resemblance(module: nn.Module) -> Resemblance | None:
     return Resemblance(by_name, True) if by_name else None
 
 
+def _per_sample_resemblance(module: nn.Module) -> Resemblance | None:
+    """State alone cannot tell a layer norm from an RMS norm, so that is left to the proof."""
+    declared, state = _declared_names(module), own_state(module)
+    if "combined_dimensions" in declared and "normalized_shape" in declared:
+        return Resemblance(["torchcvnn"], False, objection=_POOLS_OVER_THE_BATCH)
+    if any(map(nn.parameter.is_lazy, state.values())):
+        return None
+    kinds: tuple[Kind, ...] = (
+        ("group",) if "num_groups" in declared else ("instance", "layer", "rms")
+    )
+    libraries = []
+    for name, library in libraries_of(*kinds).items():
+        if library.children or not declared.issuperset(library.state.fields["weight"].names):
+            continue
+        if state:
+            fits = library.state.channels(with_flat_rows(module, state)) is not None
+        else:  # a real norm without parameters has the same attributes
+            title = f"{type(module).__module__}.{type(module).__name__}".lower()
+            fits = declared.issuperset(library.options) and bool(re.search("complex|cplx", title))
+        if fits:
+            libraries.append(name)
+    return Resemblance(libraries, False) if libraries else None
+
+
+def with_flat_rows(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state with one axis in the place of a layer norm's `normalized_shape`."""
+    row = vars(module).get("normalized_shape")
+    if not (isinstance(row, (tuple, list)) and row):
+        return state
+    return {
+        name: tensor.flatten(-len(row)) if tensor.shape[-len(row) :] == tuple(row) else tensor
+        for name, tensor in state.items()
+    }
+
+
 def _renaming(module: nn.Module, state_format: StateFormat) -> dict[str, str]:
     """New names, if it has the format's state but for some buffers' names. Order pairs those."""
-    state = _own_state(module)
+    state = own_state(module)
     if isinstance(module, _REAL_NORMS) or any(map(nn.parameter.is_lazy, state.values())):
         return {}
     fields = {
@@ -110,13 +154,13 @@ def _renaming(module: nn.Module, state_format: StateFormat) -> dict[str, str]:
         ndim = len(fields[name].shape(1))
         if alike := [other for other in unknown if state[other].ndim == ndim]:
             unknown.remove(renamed.setdefault(name, alike[0]))
-    canonical = _under_library_names(state, renamed)
+    canonical = under_library_names(state, renamed)
     statistics = state_format.fields["mean"].names + state_format.fields["cov"].names
     is_whole = all(name in canonical for name in statistics)
     return renamed if is_whole and state_format.channels(canonical) is not None else {}
 
 
-def _under_library_names(state: dict[str, Tensor], renamed: dict[str, str]) -> dict[str, Tensor]:
+def under_library_names(state: dict[str, Tensor], renamed: dict[str, str]) -> dict[str, Tensor]:
     back = {own: name for name, own in renamed.items()}
     return {back.get(name, name): tensor for name, tensor in state.items()}
 
@@ -136,7 +180,7 @@ def _resembles(module: nn.Module, declared: set[str], state_format: StateFormat)
     if not declared.issuperset(cov.names) and not (untracked and declared.issuperset(weight.names)):
         return False
     # A real batch norm has some of these names too, but for vectors.
-    state = _own_state(module)
+    state = own_state(module)
     ndims_match = [
         state[name].ndim == len(field.shape(1))
         for field in (weight, cov)
@@ -148,123 +192,6 @@ def _resembles(module: nn.Module, declared: set[str], state_format: StateFormat)
     return declared.issuperset(cov.names) and not isinstance(module, _REAL_NORMS)
 
 
-def _own_state(module: nn.Module) -> dict[str, Tensor]:
+def own_state(module: nn.Module) -> dict[str, Tensor]:
     tensors = (*module._parameters.items(), *module._buffers.items())
     return {name: tensor for name, tensor in tensors if tensor is not None}
-
-
-def candidates(module: nn.Module, resemblance: Resemblance) -> Iterator[DropIn]:
-    """Drop-ins around the module's tensors: one for each format that fits, in each input form.
-
-    Pasted copies often take their input in another form than the layer they were copied from.
-    """
-    children, libraries, renamed = resemblance.children, resemblance.libraries, resemblance.renamed
-    holder = module.get_submodule(resemblance.holder or "")
-    owners = [holder.get_submodule(child) for child in children] or [module]
-    _check_nothing_is_lost(module, owners)
-    if children:
-        _check_children(module, owners)
-    fitting = [name for name in libraries if renamed or _fits(owners, LIBRARIES[name].state)]
-    if not fitting:
-        shapes = {name: tuple(t.shape) for name, t in module.state_dict().items()}
-        raise Refusal(f"its state is not that of {' or '.join(libraries)}: it has {shapes}")
-
-    arguments = _arguments(module)
-    styles = get_args(CommonStyle) + (get_args(SplitStyle) if children else ())
-    orders = [children] if resemblance.by_name or not children else [children, children[::-1]]
-    for parts, style in itertools.product(orders, styles):
-        if len(arguments) != (2 if style == "pair" else 1):
-            continue
-        formats: list[StateFormat] = []
-        for name in sorted(fitting, key=lambda name: LIBRARIES[name].call_style != style):
-            if LIBRARIES[name].state not in formats:
-                formats.append(LIBRARIES[name].state)
-                source = Source(module, parts, resemblance.holder, renamed)
-                try:
-                    configuration = _configuration(owners[0], name, renamed)
-                    layer = around(source, name, style, arguments, configuration)
-                except (TypeError, ValueError) as error:
-                    raise Refusal(f"a drop-in cannot take its settings: {error}") from None
-                yield layer
-
-
-def _check_nothing_is_lost(module: nn.Module, owners: Sequence[nn.Module]) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise Refusal("it is TorchScript")
-    for member in (module, *owners):
-        if "parametrizations" in member._modules:
-            raise Refusal("its parametrisations would be lost")
-        if has_hooks(member):
-            raise Refusal("its hooks would be lost")
-        if "forward" in vars(member) or is_compiled(member):
-            raise Refusal("its forward was replaced or compiled, which would be lost")
-        base = RealBatchNorm if isinstance(member, RealBatchNorm) else nn.Module
-        for method in _STATE_DICT_METHODS:
-            if getattr(type(member), method) is not getattr(base, method):
-                raise Refusal(f"its own {method} would be lost")
-    for owner in owners:
-        if owner._modules:
-            raise Refusal(f"its submodules would be lost: {', '.join(owner._modules)}")
-
-
-def _check_children(module: nn.Module, children: Sequence[nn.Module]) -> None:
-    if own := _own_state(module):
-        raise Refusal(f"its own state would be lost: {', '.join(own)}")
-    if children[0] is children[1]:
-        raise Refusal("both parts go through one batch norm")
-    if any(isinstance(p, nn.SyncBatchNorm) and type(p) is not nn.SyncBatchNorm for p in children):
-        raise Refusal("a subclass of SyncBatchNorm cannot be probed on one rank")
-
-    def describe(child: nn.Module) -> tuple[object, ...]:
-        shapes = {name: tensor.shape for name, tensor in _own_state(child).items()}
-        return type(child), getattr(child, "process_group", None), shapes, *settings_of(child)
-
-    if describe(children[0]) != describe(children[1]):
-        raise Refusal("its two batch norms differ in their class, settings or mode")
-
-
-def _fits(owners: Sequence[nn.Module], state_format: StateFormat) -> bool:
-    """Whether the shapes are the format's, and each field is whole and of the right kind."""
-    owner = owners[0]  # the children of a split layer are alike
-    state = _own_state(owner)
-    if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
-        raise Refusal("its parameters are not initialised yet")
-    for role, field in state_format.fields.items():
-        home = owner._parameters if role in PARAMETERS else owner._buffers
-        if state.keys() & field.names and any(home.get(name) is None for name in field.names):
-            return False
-    return (
-        not any(tensor.ndim for tensor in state.values())
-        or state_format.channels(state) is not None
-    )
-
-
-def _arguments(module: nn.Module) -> list[str]:
-    if type(module).forward is nn.Module.forward:
-        raise Refusal("it is a container, and the code that calls its norms lies in another module")
-    signature = inspect.signature(module.forward)
-    parameters = signature.parameters.values()
-    plain = all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
-    if not plain or len(parameters) not in (1, 2):
-        raise Refusal(f"no drop-in is called as forward{signature}")
-    return list(signature.parameters)
-
-
-def _configuration(owner: nn.Module, name: str, renamed: dict[str, str]) -> Configuration:
-    library, state, attributes = (
-        LIBRARIES[name],
-        _under_library_names(_own_state(owner), renamed),
-        vars(owner),
-    )
-    declared: Any = attributes.get("num_complex_features", attributes.get("num_features"))
-    for setting in ("eps", "momentum"):
-        if setting not in attributes:
-            raise Refusal(f"it has no attribute {setting}")
-    return Configuration(
-        library.state.channels(state) or declared,
-        attributes["eps"],
-        attributes["momentum"],
-        any(isinstance(tensor, nn.Parameter) for tensor in state.values()),
-        attributes.get("track_running_stats", bool(list(owner.buffers()))),
-        options={key: attributes[key] for key in library.options if key in attributes},
-    )

@@ -16,7 +16,7 @@ from .._core.checks import Input
 from .._core.containers import map_tensors, tensors_in
 from .._core.torch_private import version_of
 from .._layers.base import ComplexNorm
-from .._layers.tracking import TrackingNorm
+from .._layers.fusable import FusableNorm
 from .._routes.normalize import normalize
 from .example import Example, on_spare_state, run_example
 
@@ -80,7 +80,7 @@ class _Watcher(TorchDispatchMode):
                     hooks.enter_context(
                         module.register_forward_hook(self.leave, prepend=True, always_call=True)
                     )
-                if isinstance(module, TrackingNorm):
+                if isinstance(module, FusableNorm):
                     vars(module)["_fusion"] = self
             # The graph then holds aliases, and keeps no output alive.
             with self, torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):

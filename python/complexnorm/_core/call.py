@@ -3,6 +3,7 @@
 csrc/binding/python_calls.cpp reads these fields by name, so their order means nothing.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -25,6 +26,7 @@ WHITEN, SPLIT, CIRCULAR, RMS = 0, 1, 2, 3
 MOMENTS_WIDTH = 6
 AFFINE_GRADIENTS_WIDTH = 6
 STATISTICS_WIDTH = 11
+ROW_STATISTICS_WIDTH = 5
 
 Needs = tuple[bool, bool, bool, bool]  # whether input, weight, bias and slope want a gradient
 
@@ -44,13 +46,10 @@ class Settings:
     negative_slope: float | None = None  # of an activation whose slope is not learned
     process_group: dist.ProcessGroup | None = None  # the ranks to pool batch statistics with
     inplace: bool = False
-    # One library can switch these two steps off, which only plain PyTorch implements.
+    # One library can switch these two steps off, which only plain PyTorch implements. Without
+    # `centre`, its batch norm still takes moments about the mean, and its instance norm about zero.
     centre: bool = True
     scale: bool = True
-
-    @property
-    def whiten(self) -> bool:
-        return self.statistic == WHITEN
 
 
 @dataclass(slots=True)
@@ -130,7 +129,7 @@ class UpdateCall:
     packings: Packings | None = None
 
 
-def statistic_for(whiten: bool, circular: bool = False) -> int:
+def statistic_for(whiten: bool, circular: bool) -> int:
     return CIRCULAR if circular else WHITEN if whiten else SPLIT
 
 
@@ -156,6 +155,20 @@ def channels_of(input: Tensors, settings: Settings) -> int:
     return size // 2 if settings.layout == HALVES else size
 
 
+def statistics_shape(input: Tensors, settings: Settings) -> tuple[int, int]:
+    """Of the table that the kernels leave for backward, which has a row for each set."""
+    if settings.pooling == ROWS:
+        return math.prod(input[0].shape[: complex_ndim(input, settings) - 1]), ROW_STATISTICS_WIDTH
+    sets = channels_of(input, settings)
+    if settings.pooling == GROUP:
+        sets = input[0].shape[0] * (sets // settings.set_channels)
+    return sets, STATISTICS_WIDTH
+
+
+def moments_are_about_zero(settings: Settings) -> bool:
+    return settings.statistic == RMS or not (settings.centre or settings.pooling == BATCH)
+
+
 def backward_reads_samples(call: Call, needs: Needs) -> bool:
     """A synchronised layer owes its sums to the other ranks, whatever it needs itself."""
     settings = call.settings
@@ -165,4 +178,5 @@ def backward_reads_samples(call: Call, needs: Needs) -> bool:
         or bool(call.slope)
         or settings.negative_slope is not None
         or settings.process_group is not None
+        or settings.pooling == ROWS
     )

@@ -37,6 +37,29 @@ def check_integer(name: str, value: object) -> None:
         raise TypeError(f"{name} must be an int, got {value!r}")
 
 
+def check_count(name: str, value: int) -> int:
+    check_integer(name, value)
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return int(value)
+
+
+def check_groups(num_groups: int, channels: int) -> int:
+    """Returns the number of channels in a group."""
+    if channels % check_count("num_groups", num_groups):
+        raise ValueError(
+            f"num_groups must divide the {channels} complex channels, got {num_groups}"
+        )
+    return channels // num_groups
+
+
+def check_normalized_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+    if not sizes:
+        raise ValueError(f"normalized_shape must have at least one axis, got {shape}")
+    return tuple([check_count("normalized_shape", size) for size in sizes])
+
+
 def check_eps(eps: float) -> float:
     if not isinstance(eps, (float, Real)):
         raise TypeError(f"eps must be a positive number, got {eps!r}")
@@ -78,10 +101,8 @@ def _check_pair(pair: Sequence[Tensor]) -> Tensors:
     return re, im
 
 
-def check_input(
-    input: Input, layout: str | None, channel_dim: int
-) -> tuple[Tensors, int, int, int]:
-    """Returns the input's tensors, its layout's number, its complex rank and its complex channels.
+def check_form(input: Input, layout: str | None) -> tuple[Tensors, int, int]:
+    """Returns the input's tensors, its layout's number and its number of complex axes.
 
     `layout` concerns single real tensors only.
     """
@@ -102,28 +123,44 @@ def check_input(
     else:
         tensors = (input,)
 
-    shape = tensors[0].shape
-    ndim = len(shape)
-    if code == LAST:
-        if ndim == 0 or shape[-1] != 2:
-            raise ValueError(
-                f'input must end in an axis of 2 for layout="last", got {_describe(input)}'
-            )
-        ndim -= 1
+    x = tensors[0]
+    if code != LAST:
+        return tensors, code, x.ndim
+    if x.ndim == 0 or x.shape[-1] != 2:
+        raise ValueError(f'input must end in an axis of 2 for layout="last", got {_describe(x)}')
+    return tensors, code, x.ndim - 1
+
+
+def check_channels(
+    input: Tensors, layout: int, ndim: int, channel_dim: int, expected: int | None = None
+) -> int:
+    """Takes what `check_form` returns, and returns the number of complex channels."""
+    x = input[0]
     if ndim < 2:
-        raise ValueError(f"input must have a batch and a channel axis, got {_describe(input)}")
+        raise ValueError(f"input must have a batch and a channel axis, got {_describe(x)}")
     if not -ndim <= channel_dim < ndim:
         raise ValueError(f"channel_dim must be one of the input's {ndim} axes, got {channel_dim}")
-    channels = shape[channel_dim % ndim]
-    if code == HALVES:
+    channels = x.shape[channel_dim % ndim]
+    if layout == HALVES:
         if channels % 2:
             raise ValueError(f'input must have 2C channels for layout="halves", got {channels}')
         channels //= 2
-    return tensors, code, ndim, channels
+    if expected is not None and channels != expected:
+        raise ValueError(
+            f"input must have {expected} complex channels on axis {channel_dim}, got {channels} in "
+            f"shape {tuple(x.shape)}"
+        )
+    return channels
+
+
+def check_ndim(ndim: int, allowed: Sequence[int]) -> None:
+    if ndim not in allowed:
+        expected = " or ".join(f"{each}D" for each in allowed)
+        raise ValueError(f"expected {expected} complex input (got {ndim}D input)")
 
 
 def check_tensors(call: Call) -> None:
-    """Check what `check_input` does not. The kernels' binding makes the same checks, faster."""
+    """Check what the functions above do not. The kernels' binding makes the same checks, faster."""
     if any(tensor.layout != torch.strided for tensor in call.input):
         raise TypeError(f"input must be dense, got {_describe(call.input[0])}")
     if any(map(is_distributed, call.input)):
@@ -136,7 +173,7 @@ def check_tensors(call: Call) -> None:
     expectations: list[tuple[str, Tensors, int, list[tuple[int, ...]]]] = [
         ("running_mean", call.running_mean, packings.running_mean, [(c, 2)]),
         ("running_cov", call.running_cov, packings.running_cov, [(c, 2, 2)]),
-        ("weight", call.weight, packings.weight, [(c, 2, 2), (c, 2)]),
+        ("weight", call.weight, packings.weight, [(c, 2, 2), (c, 2), (c,)]),
         ("bias", call.bias, packings.bias, [(c, 2)]),
         ("negative_slope", call.slope, NATIVE, [(c,), (1,), ()]),
     ]

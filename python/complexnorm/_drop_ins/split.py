@@ -1,6 +1,5 @@
 """The drop-in for layers that are made of two real batch norms."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -15,6 +14,7 @@ from .._layers.base import widen_statistics
 from .._libraries.state_formats import COUNTER, PER_PART
 from .._reference.forms import join_parts, split_parts
 from .._routes.normalize import run_in_steps
+from .base import WithChildren, joint_state, of_both_children
 from .children import CHILD_CLASSES, set_sync
 from .layer import DropIn
 
@@ -24,35 +24,10 @@ def settings_of(child: Any) -> tuple[bool, float, float | None, bool]:
     return child.training, child.eps, child.momentum, child.track_running_stats
 
 
-def _of_both_children(name: str) -> Any:
-    def get(layer: "SplitDropIn") -> Any:
-        return getattr(layer._state_owners()[0], name, None)
-
-    def set_(layer: "SplitDropIn", value: Any) -> None:
-        for child in layer._state_owners():
-            setattr(child, name, value)
-
-    return property(get, set_)
-
-
-class SplitDropIn(DropIn):
-    """Its children own the state, the settings and the mode, as in the originals.
-
-    One kernel computes for both while they are plain and agree. Otherwise they are called.
-    """
-
-    _parts: tuple[str, ...]  # the children's names, the real part's first
-    _holder: str | None = None  # the name of a list that holds them, if the layer does not itself
-
-    eps = _of_both_children("eps")
-    momentum = _of_both_children("momentum")
-    affine = _of_both_children("affine")
-    track_running_stats = _of_both_children("track_running_stats")
-
-    def _state_owners(self) -> Sequence[Any]:
-        holder: Any = self if self._holder is None else self._modules[self._holder]
-        modules, (re, im) = holder._modules, self._parts
-        return modules[re], modules[im]
+class SplitDropIn(WithChildren, DropIn):
+    momentum = of_both_children("momentum")
+    affine = of_both_children("affine")
+    track_running_stats = of_both_children("track_running_stats")
 
     def _real_norms(self) -> list[RealBatchNorm]:
         return [module for module in self.modules() if isinstance(module, RealBatchNorm)]
@@ -139,20 +114,6 @@ def _joint_state(re: Any, im: Any) -> list[Tensors] | None:
         and re._sync is im._sync
     ):
         return None
-    state: list[Tensors] = []
-    for names, of_re, of_im in (
-        (("weight", "bias"), re._parameters, im._parameters),
-        (("running_mean", "running_var", COUNTER), re._buffers, im._buffers),
-    ):
-        for name in names:
-            try:
-                a, b = of_re[name], of_im[name]
-            except KeyError:  # as in a replica of DataParallel. getattr is ten times slower.
-                a, b = getattr(re, name), getattr(im, name)
-            if a is not None and b is not None:
-                state.append((a, b))
-            elif a is b:
-                state.append(())
-            else:
-                return None
-    return state
+    parameters = joint_state(re, im, "_parameters", ("weight", "bias"))
+    buffers = joint_state(re, im, "_buffers", ("running_mean", "running_var", COUNTER))
+    return None if parameters is None or buffers is None else parameters + buffers

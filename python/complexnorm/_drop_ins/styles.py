@@ -11,6 +11,7 @@ from .._core.containers import is_pair_object
 Normalize = Callable[[Any, str | None], Any]  # given the input and its layout
 
 STACKED_ALONG = {"axis 0": 0, "axis 1": 1, "axis 2": 2}
+HALVES_ALONG = {"batch halves": 0, "channel halves": 1}
 
 
 def bind(layer: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -42,11 +43,12 @@ def call_in_style(layer: Any, args: tuple[Any, ...], normalize: Normalize) -> An
         return list(output) if style == "list" else output
     if style in STACKED_ALONG:
         return _stacked(input, STACKED_ALONG[style], normalize)
-    if style == "batch halves":
+    if style in HALVES_ALONG:
+        axis = HALVES_ALONG[style]
         # With an expanded input, joining the output's halves might take a copy.
         if isinstance(input, Tensor) and 0 in input.stride():
             input = input.contiguous()
-        return _stacked(input.unflatten(0, (2, -1)), 0, normalize).flatten(0, 1)
+        return _stacked(input.unflatten(axis, (2, -1)), axis, normalize).flatten(axis, axis + 1)
     if _has_halves_elsewhere(input, layer.complex_axis):
         halves = input.tensor_split(2, layer.complex_axis)
         pair = tuple(halves[k].clone() if layer.inplace else halves[k] for k in range(2))

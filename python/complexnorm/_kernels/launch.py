@@ -13,12 +13,12 @@ from .._core import collectives
 from .._core.call import (
     AFFINE_GRADIENTS_WIDTH,
     MOMENTS_WIDTH,
-    STATISTICS_WIDTH,
     BackwardCall,
     Call,
     Gradients,
     UpdateCall,
     channels_of,
+    statistics_shape,
 )
 from .._core.packing import Tensors
 from .loader import binary_for
@@ -30,7 +30,7 @@ def forward(call: Call, keep_statistics: bool = True) -> Tensors:
     x = input[0]
     binary = binary_for(x) or _refuse(x)
     if keep_statistics or (call.update is not None and call.update.momentum is None):
-        call.statistics = _table(x, channels_of(input, settings), STATISTICS_WIDTH)
+        call.statistics = _table(x, *statistics_shape(input, settings))
     if settings.inplace:
         output = input
     else:
@@ -92,5 +92,5 @@ def _refuse(tensor: Tensor) -> NoReturn:
     raise RuntimeError(f"complexnorm has no kernels for {tensor.device}")
 
 
-def _table(like: Tensor, channels: int, width: int) -> Tensor:
-    return torch.empty(channels, width, dtype=torch.float64, device=like.device)
+def _table(like: Tensor, sets: int, width: int) -> Tensor:
+    return torch.empty(sets, width, dtype=torch.float64, device=like.device)

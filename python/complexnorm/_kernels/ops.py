@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 from .._core.call import (
+    BATCH,
     LAST,
+    SPLIT,
+    WHITEN,
     BackwardCall,
     Call,
     Gradients,
@@ -23,7 +26,6 @@ from .._core.call import (
     UpdateCall,
     optional,
     present,
-    statistic_for,
 )
 from .._core.packing import Packings, Tensors
 from .._core.torch_private import process_group_named
@@ -35,7 +37,8 @@ library = torch.library.Library("complexnorm", "FRAGMENT")
 # With a group's name, the op includes its collective.
 _SHARED = (
     "Tensor? weight, Tensor? bias, Tensor? slope, float? negative_slope, bool batch_statistics, "
-    "float eps, bool whiten, int correction, int layout, int channel_dim, str? group_name"
+    "float eps, int statistic, int pooling, int set_channels, int correction, int layout, "
+    "int channel_dim, str? group_name"
 )
 library.define(
     f"_normalize(Tensor[] input, Tensor? running_mean, Tensor? running_cov, {_SHARED}) "
@@ -59,23 +62,25 @@ def normalize(call: Call) -> Tensors:
     """Takes state in native shapes, and sets `call.statistics`. So does `batch_norm`."""
     first, second, call.statistics = _ops._normalize.default(
         **_forward_arguments(call),
+        **_private_arguments(call.settings),
         batch_statistics=call.settings.batch_statistics,
-        group_name=_group_name(call.settings),
     )
     return (first, second)[: len(call.input)]
 
 
 def batch_norm(call: Call) -> Tensors:
-    output, call.statistics = _ops.batch_norm.default(**_forward_arguments(call))
+    output, call.statistics = _ops.batch_norm.default(
+        **_forward_arguments(call), whiten=call.settings.statistic == WHITEN
+    )
     return tuple(output)
 
 
 def normalize_backward(call: BackwardCall) -> Gradients:
     first, second, weight, bias, slope = _ops._normalize_backward.default(
         **_backward_arguments(call),
+        **_private_arguments(call.settings),
         input_is_output=call.saved_is_output,
         eps=float(call.settings.eps),
-        group_name=_group_name(call.settings),
     )
     needs_input, needs_weight, needs_bias, needs_slope = call.needs
     return Gradients(
@@ -87,7 +92,9 @@ def normalize_backward(call: BackwardCall) -> Gradients:
 
 
 def batch_norm_backward(call: BackwardCall) -> Gradients:
-    input, weight, bias, slope = _ops.batch_norm_backward.default(**_backward_arguments(call))
+    input, weight, bias, slope = _ops.batch_norm_backward.default(
+        **_backward_arguments(call), whiten=call.settings.statistic == WHITEN
+    )
     return Gradients(
         input=tuple(input), weight=present(weight), bias=present(bias), slope=present(slope)
     )
@@ -109,8 +116,22 @@ def update_running_statistics(call: UpdateCall) -> None:
     )
 
 
-def _group_name(settings: Settings) -> str | None:
-    return None if settings.process_group is None else settings.process_group.group_name
+def has_public_op(settings: Settings) -> bool:
+    return (
+        settings.pooling == BATCH
+        and settings.statistic in (WHITEN, SPLIT)
+        and settings.process_group is None
+    )
+
+
+def _private_arguments(settings: Settings) -> dict[str, Any]:
+    group = settings.process_group
+    return {
+        "statistic": settings.statistic,
+        "pooling": settings.pooling,
+        "set_channels": settings.set_channels,
+        "group_name": None if group is None else group.group_name,
+    }
 
 
 def _shared_arguments(call: Call | BackwardCall) -> dict[str, Any]:
@@ -121,7 +142,6 @@ def _shared_arguments(call: Call | BackwardCall) -> dict[str, Any]:
         "bias": optional(call.bias),
         "slope": optional(call.slope),
         "negative_slope": None if slope is None else float(slope),
-        "whiten": settings.whiten,
         "correction": settings.correction,
         "layout": settings.layout,
         "channel_dim": settings.channel_dim,
@@ -214,7 +234,9 @@ def _shared_fields(arguments: Arguments) -> dict[str, Any]:
         channel_dim=arguments["channel_dim"],
         batch_statistics=arguments.get("batch_statistics", arguments.get("running_mean") is None),
         eps=arguments.get("eps", 0.0),
-        statistic=statistic_for(arguments["whiten"]),
+        statistic=arguments.get("statistic", WHITEN if arguments.get("whiten") else SPLIT),
+        pooling=arguments.get("pooling", BATCH),
+        set_channels=arguments.get("set_channels", 1),
         correction=arguments["correction"],
         negative_slope=arguments["negative_slope"],
         process_group=None if group_name is None else process_group_named(group_name),

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._core.call import Call, Settings
+from .._core.call import ROWS, Call, Settings
 from .._core.checks import Input
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
+from .._libraries.constructors import Device
 from .._reference.forms import join_parts, split_parts
 from .._routes.inplace import PLAIN_RELU
 from .._routes.normalize import normalize, run_in_steps
+from .base import real_dtype
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 
@@ -34,10 +36,20 @@ def check_activation(activation: object, channels: int, inplace: bool) -> None:
         raise ValueError(PLAIN_RELU)
 
 
+def placed_with_state(
+    activation: Activation | None, device: Device, dtype: torch.dtype | None
+) -> Activation | None:
+    if activation is not None and (device is not None or dtype is not None):
+        activation.to(device=device, dtype=dtype and real_dtype(dtype))
+    return activation
+
+
 def normalize_and_activate(call: Call, activation: object, channels: int) -> Input:
     """The activation is looked at in every call, as it may have been changed or replaced."""
     if isinstance(activation, nn.Module) and not (
-        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
+        type(activation).forward in _FUSABLE
+        and call_is_only_forward(activation)
+        and call.settings.pooling != ROWS
     ):
 
         def both(call: Call) -> Tensors:

@@ -6,7 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._core.call import Call
 from .._core.checks import is_distributed
+from .._core.packing import Tensors
 
 _Self = TypeVar("_Self", bound="ComplexNorm")
 
@@ -39,9 +41,25 @@ def widen_statistics(module: nn.Module) -> bool:
     return widened
 
 
+def check_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """Of a layer's state."""
+    if dtype is None:
+        return torch.get_default_dtype()
+    if not (isinstance(dtype, torch.dtype) and real_dtype(dtype).is_floating_point):
+        raise TypeError(f"dtype must be a floating or complex torch.dtype, got {dtype!r}")
+    return dtype
+
+
+def identity() -> Tensor:
+    return torch.eye(2, dtype=torch.float64, device="cpu")
+
+
 @torch.no_grad()
-def assign(target: Tensor, value: Tensor) -> None:
+def assign(target: Tensor | None, value: Tensor | float) -> None:
     """`target.copy_(value)`, also where FSDP has sharded `target`."""
+    if target is None:
+        return
+    value = value if isinstance(value, Tensor) else identity().new_tensor(value)
     if is_distributed(target):
         from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -53,6 +71,14 @@ def assign(target: Tensor, value: Tensor) -> None:
 
 class ComplexNorm(nn.Module):
     """The base class of every layer and drop-in, for ``isinstance``. Do not subclass it."""
+
+    def _channels(self) -> int:
+        """Complex ones. In a layer or RMS norm, they are the values of a row."""
+        raise NotImplementedError
+
+    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
+        """The call that the layer makes in its present mode, without an activation."""
+        raise NotImplementedError
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Keep real state real, the counter whole, and statistics in at least float32."""
@@ -75,6 +101,3 @@ class ComplexNorm(nn.Module):
             return cast_real(old, statistics_dtype if is_statistic else real_dtype)
 
         return super()._apply(cast, recurse)  # type: ignore[no-any-return]
-
-
-ComplexNorm.__module__ = "complexnorm"

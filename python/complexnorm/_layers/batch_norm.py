@@ -1,35 +1,33 @@
 """The native batch norms."""
 
-import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.call import Call, Settings, Update, statistic_for
 from .._core.checks import (
     Input,
+    check_channels,
+    check_count,
     check_eps,
-    check_input,
+    check_form,
     check_integer,
     check_layout,
     check_momentum,
+    check_ndim,
 )
 from .._core.collectives import GroupHandle
 from .._core.packing import Tensors
-from .._libraries.checkpoints import foreign_checkpoint_error
-from .activation import Activation, check_activation
-from .base import assign, real_dtype, statistics_dtype, widen_statistics
+from .activation import Activation, check_activation, placed_with_state
+from .base import assign, check_dtype, identity, statistics_dtype, widen_statistics
 from .fx import find_proxy, record_call
+from .native import NativeNorm
 from .tracking import TrackingNorm
 
 
-def _identity() -> Tensor:
-    return torch.eye(2, dtype=torch.float64, device="cpu")
-
-
-class ComplexBatchNorm(TrackingNorm):
+class ComplexBatchNorm(NativeNorm, TrackingNorm):
     """Whitens each complex channel, then applies a learned 2x2 weight, a bias and an activation.
 
     The input is a complex tensor ``(N, C, ...)``, a tuple ``(re, im)`` of that shape, or a real
@@ -51,14 +49,15 @@ class ComplexBatchNorm(TrackingNorm):
         inplace: Overwrite the input, and let backward work from the output.
         use_global_stats: Use the running statistics, and never update them, in training mode too.
         bias: If False, ``affine`` learns only the weight.
+        circular: Divide each channel by one real number, and learn a real gain. That keeps the
+            phase, whatever ``whiten`` is.
     """
 
-    _version = 2  # of the stored format; every other library's layer has torch's default of 1
+    _replaces = ("batch",)
     # The numbers of axes that a complex input may have. Pickles hold this name.
     _ranks: tuple[int, ...] | None = None
+    circular = False  # for pickles from before the option
 
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
     running_mean: Tensor | None
     running_cov: Tensor | None
     num_batches_tracked: Tensor | None
@@ -80,11 +79,10 @@ class ComplexBatchNorm(TrackingNorm):
         inplace: bool = False,
         use_global_stats: bool = False,
         bias: bool = True,
+        circular: bool = False,
     ) -> None:
         super().__init__()
-        check_integer("num_features", num_features)
-        if num_features < 1:
-            raise ValueError(f"num_features must be at least 1, got {num_features}")
+        self.num_features = check_count("num_features", num_features)
         check_eps(eps)
         if momentum is not None:
             check_momentum(momentum)
@@ -92,32 +90,25 @@ class ComplexBatchNorm(TrackingNorm):
         check_integer("channel_dim", channel_dim)
         if activation is not None:
             check_activation(activation, num_features, inplace)
-        self.num_features = int(num_features)
         self.eps = eps
         self.momentum = momentum
         self.affine = affine
         self.track_running_stats = track_running_stats
         self.whiten = bool(whiten)
+        self.circular = bool(circular)
         self.layout = layout
         self.channel_dim = int(channel_dim)
         self.inplace = inplace
         self.use_global_stats = use_global_stats
-        self._create_state(device, torch.get_default_dtype() if dtype is None else dtype)
-        if not bias:
-            self.bias = None
+        learned = {"weight": affine, "bias": affine and bias}
+        self._create_parameters((self.num_features,), learned, device, dtype)
+        self._create_buffers(device, check_dtype(dtype))
         self._check_can_freeze(track_running_stats)
-        if activation is not None and (device is not None or dtype is not None):
-            activation.to(device=device, dtype=dtype and real_dtype(dtype))
-        self.activation = activation
+        self.activation = placed_with_state(activation, device, dtype)
         self.reset_parameters()
 
-    def _create_state(self, device: torch.device | str | int | None, dtype: torch.dtype) -> None:
-        if not (isinstance(dtype, torch.dtype) and real_dtype(dtype).is_floating_point):
-            raise TypeError(f"dtype must be a floating or complex torch.dtype, got {dtype!r}")
+    def _create_buffers(self, device: torch.device | str | int | None, dtype: torch.dtype) -> None:
         c = self.num_features
-        for name, shape in {"weight": (c, 2, 2) if self.whiten else (c, 2), "bias": (c, 2)}.items():
-            tensor = torch.empty(shape, device=device, dtype=real_dtype(dtype))
-            self.register_parameter(name, nn.Parameter(tensor) if self.affine else None)
         buffers = {
             "running_mean": torch.empty((c, 2), device=device, dtype=statistics_dtype(dtype)),
             "running_cov": torch.empty((c, 2, 2), device=device, dtype=statistics_dtype(dtype)),
@@ -128,31 +119,23 @@ class ComplexBatchNorm(TrackingNorm):
 
     def reset_running_stats(self) -> None:
         """Return to the statistics of ``torch.randn(dtype=complex)``."""
-        self._assign(running_mean=0, running_cov=0.5 * _identity(), num_batches_tracked=0)
+        assign(self.running_mean, 0)
+        assign(self.running_cov, 0.5 * identity())
+        assign(self.num_batches_tracked, 0)
 
     def reset_parameters(self) -> None:
         """Return to a new layer's statistics, weight and bias."""
         self.reset_running_stats()
-        self._assign(weight=math.sqrt(0.5) * (_identity() if self.whiten else 1), bias=0)
-
-    def _assign(self, **values: Tensor | float) -> None:
-        for name, value in values.items():
-            if (target := getattr(self, name)) is not None:
-                assign(target, torch.as_tensor(value, dtype=torch.float64, device="cpu"))
+        super().reset_parameters()
 
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
         channel_dim, ranks = self.channel_dim, self._ranks
-        tensors, layout, ndim, channels = check_input(input, self.layout, channel_dim)
-        if ranks is not None and ndim not in ranks:
-            expected = " or ".join(f"{rank}D" for rank in ranks)
-            raise ValueError(f"expected {expected} complex input (got {ndim}D input)")
-        if channels != self.num_features:
-            raise ValueError(
-                f"input must have num_features={self.num_features} complex channels on axis "
-                f"{channel_dim}, got {channels} in shape {tuple(tensors[0].shape)}"
-            )
+        tensors, layout, ndim = check_form(input, self.layout)
+        if ranks is not None:
+            check_ndim(ndim, ranks)
+        check_channels(tensors, layout, ndim, channel_dim, self.num_features)
         return self._run(self._describe(tensors, layout, channel_dim % ndim))
 
     _forward = forward
@@ -169,7 +152,7 @@ class ComplexBatchNorm(TrackingNorm):
             channel_dim=channel_dim,
             batch_statistics=learning or not tracks,
             eps=check_eps(self.eps),
-            statistic=statistic_for(self.whiten),
+            statistic=statistic_for(self.whiten, self.circular),
             inplace=self.inplace,
         )
         call = Call(input, settings)
@@ -206,24 +189,17 @@ class ComplexBatchNorm(TrackingNorm):
                 self.num_batches_tracked,
             )
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        error = foreign_checkpoint_error(state_dict, prefix, metadata.get("version"))
-        if error is None:
-            super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        else:
-            rest[-1].append(error)  # load_state_dict raises these, strict or not
-
     def extra_repr(self) -> str:
-        always = ("eps", "momentum", "affine", "track_running_stats")
-        defaults = ComplexBatchNorm.__init__.__kwdefaults__ or {}
-        options = (name for name in defaults if name not in ("activation", "bias"))
-        changed = [name for name in options if getattr(self, name) != defaults[name]]
-        settings = [f"{name}={getattr(self, name)!r}" for name in (*always, *changed)]
-        if self.affine and self.bias is None:
-            settings.append("bias=False")
-        return ", ".join([str(self.num_features), *settings])
+        return self._repr_of(
+            str(self.num_features),
+            ("eps", "momentum", "affine", "track_running_stats"),
+            whiten=True,
+            circular=False,
+            layout=None,
+            channel_dim=1,
+            inplace=False,
+            use_global_stats=False,
+        )
 
 
 class ComplexBatchNorm1d(ComplexBatchNorm):
@@ -280,7 +256,3 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
 
 
 PLAIN_LAYERS = (ComplexBatchNorm, ComplexBatchNorm1d, ComplexBatchNorm2d, ComplexBatchNorm3d)
-
-# Pickles then name the package, and outlive any move of this file.
-for _layer in (*PLAIN_LAYERS, SyncComplexBatchNorm):
-    _layer.__module__ = "complexnorm"

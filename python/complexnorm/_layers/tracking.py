@@ -5,18 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._core.call import Call
-from .._core.checks import Input
 from .._core.collectives import GroupHandle
-from .._core.packing import Tensors
 from .._libraries.state_formats import COUNTER
-from .._routes.normalize import normalize
-from .activation import Activation, normalize_and_activate
-from .base import ComplexNorm, widen_statistics
-from .fusion import Fusion
+from .base import widen_statistics
+from .fusable import FusableNorm
 
 
-class TrackingNorm(ComplexNorm):
+class TrackingNorm(FusableNorm):
     """A batch norm, native or drop-in, that update_bn and the sync converters can work on.
 
     It is no subclass of _BatchNorm, which torch's converter would replace with a real layer.
@@ -25,24 +20,15 @@ class TrackingNorm(ComplexNorm):
     num_features: int
     momentum: float | None
     track_running_stats: bool
-    activation: Activation | None
     inplace = False
     use_global_stats = False
-    _fusion: Fusion | None = None  # with an activation that lies outside the layer
     _sync: GroupHandle | None = None  # present in a synchronised layer
 
     def reset_running_stats(self) -> None:
         raise NotImplementedError
 
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        """The call that the layer makes in its present mode, without the activation."""
-        raise NotImplementedError
-
-    def _run(self, call: Call) -> Input:
-        activation = self._modules.get("activation")  # getattr is ten times slower for a module
-        if activation is not None or (activation := self.activation) is not None:
-            return normalize_and_activate(call, activation, self.num_features)
-        return normalize(call) if self._fusion is None else self._fusion.normalize(self, call)
+    def _channels(self) -> int:
+        return self.num_features
 
     def _set_sync(self, handle: GroupHandle | None) -> None:
         if handle is None:

@@ -1,34 +1,35 @@
 """Keeps a native layer from misreading another library's checkpoint."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
 from .state_formats import NATIVE_FORMAT
-from .table import LIBRARIES, Library
+from .table import Kind, Library, libraries_of
 
 
 def foreign_checkpoint_error(
-    state_dict: Mapping[str, Any], prefix: str, version: int | None
+    state: Mapping[str, Tensor],
+    own: Mapping[str, Tensor | None],
+    kinds: Collection[Kind],
+    prefix: str,
+    version: int | None,
 ) -> str | None:
-    """What to tell someone who loads this into a native layer, if another library wrote it."""
-    state = {
-        key.removeprefix(prefix): value
-        for key, value in state_dict.items()
-        if key.startswith(prefix) and isinstance(value, Tensor)
-    }
+    """What to say if `state` is from another library's layer of these kinds, and ours has `own`."""
+    shapes = {name: tensor.shape for name, tensor in own.items() if tensor is not None}
+    has_our_shapes = NATIVE_FORMAT.channels(state) is not None or all(
+        shapes.get(name) == tensor.shape for name, tensor in state.items()
+    )
     # Where the shapes could be ours, only the version tells: theirs is torch's default of 1.
-    has_our_shapes = NATIVE_FORMAT.channels(state) is not None
     if has_our_shapes and version != 1:
         return None
-    names = [name for name, library in LIBRARIES.items() if _wrote(library, state)]
+    names = [name for name, library in libraries_of(*kinds).items() if _wrote(library, state)]
     if not names:
         return None
     layers = " or ".join(f"complexnorm.compat.drop_in({name!r}, ...)" for name in names)
     layer = prefix.rstrip(".") or "this layer"
     advice = (
-        f"comes from another library's complex batch norm, and means something else in "
+        f"comes from another library's complex norm, and means something else in "
         f"complexnorm's own. Load it into {layers}, or into the original model, before or after "
         "complexnorm.convert(model)."
     )

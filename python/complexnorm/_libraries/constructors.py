@@ -1,17 +1,18 @@
 """The libraries' constructors: their arguments and defaults, reduced to one configuration."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._core.checks import check_integer
+from .._core.checks import check_count, check_groups, check_integer, check_normalized_shape
 
 Device = torch.device | str | int | None
 
 
 class Configuration(NamedTuple):
-    channels: int
+    channels: int  # in a layer or RMS norm, the values of a row
     eps: float
     momentum: float | None
     affine: bool
@@ -114,3 +115,46 @@ def speechbrain(
     without = (() if scale else ("weight", "cov")) + (() if center else ("bias", "mean"))
     options = {"dim": dim, "scale": scale, "center": center, "num_complex_features": channels}
     return Configuration(channels, eps, momentum, True, track_running_stats, without, options)
+
+
+def speechbrain_layer(
+    input_shape: Sequence[int] | None = None,
+    input_size: int | None = None,
+    dim: int = -1,
+    eps: float = 1e-4,
+    scale: bool = True,
+    center: bool = True,
+) -> Configuration:
+    return speechbrain(input_shape, input_size, dim, eps, None, scale, center, False)
+
+
+def complextorch_group(
+    num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+) -> Configuration:
+    check_groups(num_groups, check_count("num_channels", num_channels))
+    options = {"num_groups": num_groups, "num_channels": num_channels, "affine": affine}
+    return Configuration(num_channels, eps, None, affine, False, options=options)
+
+
+def complextorch_layer(
+    normalized_shape: int | Sequence[int], *, eps: float = 1e-5, elementwise_affine: bool = True
+) -> Configuration:
+    shape = check_normalized_shape(normalized_shape)
+    options = {"normalized_shape": shape, "elementwise_affine": elementwise_affine}
+    return Configuration(math.prod(shape), eps, None, elementwise_affine, False, options=options)
+
+
+def complexnn_layer(
+    num_features: int | Sequence[int], eps: float = 1e-5, elementwise_affine: bool = False
+) -> Configuration:
+    return complextorch_layer(num_features, eps=eps, elementwise_affine=elementwise_affine)
+
+
+def d2former_instance(
+    num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = False
+) -> Configuration:
+    return Configuration(num_features, eps, momentum, affine, False)
+
+
+def ifairy_rms(hidden_size: int, eps: float = 1e-6) -> Configuration:
+    return complextorch_layer(hidden_size, eps=eps)

@@ -35,13 +35,14 @@ class StateFormat:
 
     def __init__(self, fields: Mapping[Role, Field]) -> None:
         self.fields = fields
-        self.entries_by_role = [(role, fields[role].entries) for role in ROLES]
-        self.packings = Packings(
-            weight=fields["weight"].packing,
-            bias=fields["bias"].packing,
-            running_mean=fields["mean"].packing,
-            running_cov=fields["cov"].packing,
-        )
+        self.entries_by_role = [
+            (role, fields[role].entries if role in fields else ()) for role in ROLES
+        ]
+        packings = {role: field.packing for role, field in fields.items()}
+        self.packings = Packings(*(packings.get(role, packing.NATIVE) for role in ROLES[:4]))
+
+    def only(self, *roles: Role) -> "StateFormat":
+        return StateFormat({role: self.fields[role] for role in roles})
 
     def channels(self, state: Mapping[str, Tensor]) -> int | None:
         """The number of channels at which every tensor of `state` is one of this format's."""
@@ -121,6 +122,7 @@ GAMMA_BETA = StateFormat(
         "mean": _one("moving_mean", lambda c: (2 * c,), packing.HALVES),
     }
 )
+DIAGONAL_WEIGHT = StateFormat({"weight": _separate("weight_real weight_imag")})
 # Each of two children holds these names, so every role has two tensors.
 PER_PART = StateFormat(
     {

@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 from . import constructors
 from .state_formats import (
     COMPLEX_VECTORS,
+    DIAGONAL_WEIGHT,
     GAMMA_BETA,
     MATRIX_AXES_FIRST,
+    PARAMETERS,
     PER_PART,
     SEPARATE,
     THREE_COLUMNS,
@@ -22,7 +24,11 @@ CommonStyle = Literal["pair", "halves", "last", "complex", "object"]
 # Found in split layers only: the parts stacked along another axis; real (2N, C, ...); and one
 # argument [re, im], with a result in a list or in a tuple.
 SplitStyle = Literal["axis 0", "axis 1", "axis 2", "batch halves", "list", "tuple"]
-CallStyle = CommonStyle | SplitStyle
+# In two real layer norms, whose "halves" lie on a normalised axis: real (N, 2C, ...).
+RowStyle = Literal["channel halves"]
+CallStyle = CommonStyle | SplitStyle | RowStyle
+
+Kind = Literal["batch", "group", "instance", "layer", "rms"]
 
 
 class Conventions(NamedTuple):
@@ -45,7 +51,8 @@ class Library(NamedTuple):
     weight_spread: float = 0.0  # the off-diagonal starts uniform within this
     variance: float = 1.0  # initially
     counts: bool = True  # whether num_batches_tracked moves
-    children: tuple[str, ...] = ()  # the names of a split layer's two real batch norms
+    children: tuple[str, ...] = ()  # the names of a split layer's two real norms
+    kind: Kind = "batch"
 
 
 _BIASED = Conventions(running_unbiased=False)
@@ -53,6 +60,17 @@ _EPS_STORED = Conventions(running_unbiased=False, eps_in_running=True, eps_in_ev
 _EPS_TWICE = Conventions(eps_in_running=True)
 _UNBIASED = Conventions(batch_unbiased=True)
 _ROOT_TWO, _ROOT_HALF = math.sqrt(2), math.sqrt(0.5)
+_SPEECHBRAIN_OPTIONS = ("dim", "scale", "center", "num_complex_features")
+_COMPLEXTORCH_LAYER = Library(
+    MATRIX_AXES_FIRST.only(*PARAMETERS),
+    Conventions(),
+    "complex",
+    "input",
+    constructors.complextorch_layer,
+    ("normalized_shape", "elementwise_affine"),
+    weight=_ROOT_HALF,
+    kind="layer",
+)
 
 
 def _split(
@@ -100,7 +118,7 @@ LIBRARIES = {
         "halves",
         "input",
         constructors.speechbrain,
-        ("dim", "scale", "center", "num_complex_features"),
+        _SPEECHBRAIN_OPTIONS,
         weight=_ROOT_HALF,
         variance=_ROOT_HALF,
     ),
@@ -110,4 +128,43 @@ LIBRARIES = {
     "complexnn": _split("real_bn imag_bn", "complex", "inp"),
     "complexpytorch_naive": _split("bn_r bn_i", "complex", "input"),
     "complextorch_naive": _split("bn_r bn_i", "complex", "input"),
+    "complextorch_layer": _COMPLEXTORCH_LAYER,
+    "complextorch_group": _COMPLEXTORCH_LAYER._replace(
+        kind="group",
+        constructor=constructors.complextorch_group,
+        options=("num_groups", "num_channels", "affine"),
+    ),
+    "complextorch_rms": _COMPLEXTORCH_LAYER._replace(
+        kind="rms", state=MATRIX_AXES_FIRST.only("weight")
+    ),
+    # In spite of its name, it pools each channel on its own.
+    "speechbrain_layer": Library(
+        GAMMA_BETA.only(*PARAMETERS),
+        Conventions(),
+        "halves",
+        "input",
+        constructors.speechbrain_layer,
+        _SPEECHBRAIN_OPTIONS,
+        weight=_ROOT_HALF,
+        kind="instance",
+    ),
+    "complexnn_layer": _split("real_norm imag_norm", "complex", "inp")._replace(
+        kind="layer", constructor=constructors.complexnn_layer
+    ),
+    "d2former_instance": _split("in_r in_i", "last", "x")._replace(
+        kind="instance", constructor=constructors.d2former_instance
+    ),
+    "ifairy_rms": Library(
+        DIAGONAL_WEIGHT,
+        Conventions(),
+        "pair",
+        "hidden_states_real hidden_states_imag",
+        constructors.ifairy_rms,
+        ("normalized_shape",),
+        kind="rms",
+    ),
 }
+
+
+def libraries_of(*kinds: Kind) -> dict[str, Library]:
+    return {name: library for name, library in LIBRARIES.items() if library.kind in kinds}

@@ -51,7 +51,7 @@ def compose(outer: Columns, inner: Tensor) -> Columns:
 
 
 def matrix_of(xx: Tensor, xy: Tensor, yx: Tensor, yy: Tensor) -> Tensor:
-    return torch.stack([xx, yx, xy, yy]).unflatten(0, (2, 2))
+    return torch.unflatten(torch.stack([xx, yx, xy, yy]), 0, (2, 2))
 
 
 def diagonal_matrix(xx: Tensor, yy: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class Arrangement:
         """Where they lie, unless they are a pair."""
         x, axis = parts_first(tensors, self._settings), self._settings.channel_dim + 1
         if self._settings.pooling == GROUP:
-            return x.unflatten(axis, self._channel_shape[axis - 1 : axis + 1])
+            return torch.unflatten(x, axis, self._channel_shape[axis - 1 : axis + 1])
         return x
 
     def planar(self, samples: Tensor, dtype: torch.dtype, uninitialised: bool = False) -> Tensor:

@@ -27,7 +27,7 @@ def parts_first(parts: Tensors, settings: Settings) -> Tensor:
         return torch.stack(parts)
     if settings.layout == HALVES:
         axis = settings.channel_dim
-        return x.unflatten(axis, (2, x.shape[axis] // 2)).movedim(axis, 0)
+        return torch.unflatten(x, axis, (2, x.shape[axis] // 2)).movedim(axis, 0)
     x = x if settings.layout == LAST else torch.view_as_real(x.resolve_conj())
     return x.movedim(x.ndim - 1, 0)
 

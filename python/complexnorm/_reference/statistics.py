@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core import collectives
-from .._core.call import RMS, SPLIT, STATISTICS_WIDTH, WHITEN, Settings
+from .._core.call import SPLIT, STATISTICS_WIDTH, WHITEN, Settings, moments_are_about_zero
 from .algebra import matrix_of, may_overwrite
 from .arrangement import Arrangement
 from .precision import beside_float64
@@ -49,7 +49,7 @@ def moments_of(samples: Tensor, arrangement: Arrangement, settings: Settings) ->
     divisor = at_least_one(count)
     x = arrangement.planar(beside_float64(samples), torch.float64)
     mean, out = x.sum(axes, keepdim=True) / divisor, x if may_overwrite(x) else None
-    if settings.statistic == RMS:
+    if moments_are_about_zero(settings):
         mean = torch.zeros_like(mean)
     else:
         x = torch.sub(x, mean, out=out)
@@ -61,14 +61,14 @@ def moments_of(samples: Tensor, arrangement: Arrangement, settings: Settings) ->
     moments = Moments(count, mean, (xx, xy, yy))
     if settings.process_group is None:
         return moments
-    count, mean, (xx, pooled_xy, yy) = _over_all_ranks(moments, settings.process_group)
-    return Moments(count, mean, (xx, xy if settings.statistic == SPLIT else pooled_xy, yy))
+    total, mean, (xx, pooled_xy, yy) = _over_all_ranks(moments, settings.process_group)
+    return Moments(total, mean, (xx, xy if settings.statistic == SPLIT else pooled_xy, yy))
 
 
 def _over_all_ranks(own: Moments, group: dist.ProcessGroup) -> Moments:
     """Ranks send what the kernels send: for each channel the count, the mean and M2's entries."""
     m2 = [entry * own.samples for entry in own.covariance]
-    message = torch.stack([torch.full_like(m2[0], own.samples), *own.mean.unbind(), *m2], -1)
+    message = torch.stack([torch.zeros_like(m2[0]) + own.samples, *own.mean.unbind(), *m2], -1)
     counts, means, m2s = collectives.gather(message, group).movedim(-1, 0).split([1, 2, 3])
     count = counts.sum(1)[0]
     # Around the mean of the fullest rank, so that a constant channel stays exactly constant.

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch.compiler import is_compiling, is_exporting
 
-from .._core.call import BackwardCall, Call
+from .._core.call import BATCH, BackwardCall, Call
 from .._core.torch_private import (
     is_batched_gradient,
     is_jit_tracing,
@@ -14,6 +14,7 @@ from .._core.torch_private import (
     under_mode,
 )
 from .._kernels.loader import binary_for, has_kernels
+from .._kernels.ops import has_public_op
 
 # direct   The kernels, without torch's dispatcher. For plain tensors, while nothing is watching.
 # visible  The kernels, as torch ops that have autograd. For compile, export, modes and subclasses.
@@ -25,9 +26,10 @@ def forward_route(call: Call) -> Route:
     settings = call.settings
     if under_func_transform() or under_forward_ad() or not (settings.centre and settings.scale):
         return "plain"
+    if settings.pooling != BATCH and call.input[0].numel() == 0:  # there is no set to give a kernel
+        return "plain"
     if is_compiling():
-        # An exported program holds only the public op, which cannot synchronise.
-        beyond_export = is_exporting() and settings.process_group is not None
+        beyond_export = is_exporting() and not has_public_op(settings)  # private ops may change
         if beyond_export or torch.onnx.is_in_onnx_export() or not has_kernels(call.input[0].device):
             return "plain"
         return "visible"

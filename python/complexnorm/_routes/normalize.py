@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
-from .._core.call import COMPLEX_OR_PAIR, Call, Update, UpdateCall, channels_of
+from .._core.call import BATCH, COMPLEX_OR_PAIR, Call, Update, UpdateCall, channels_of
 from .._core.checks import Input, check_momentum, check_tensors
 from .._core.packing import Tensors
 from .._core.torch_private import (
@@ -25,9 +25,9 @@ from .choice import forward_route
 
 
 def normalize(call: Call) -> Input:
-    """The input has been through `check_input`, and eps through `check_eps`."""
+    """The input has been through `check_form` and `check_channels`, and eps through `check_eps`."""
     settings = call.settings
-    if settings.batch_statistics:
+    if settings.batch_statistics and settings.pooling == BATCH:
         if settings.process_group is not None and is_compiling() and not is_exporting():
             # The compiler could reorder or drop collectives differently on each rank.
             return torch.compiler.disable(normalize)(call)  # type: ignore[no-any-return]

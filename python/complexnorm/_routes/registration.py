@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.call import STATISTICS_WIDTH, Call, channels_of
+from .._core.call import Call, statistics_shape
 from .._core.packing import Tensors
 from .._core.torch_private import (
     argument_names,
@@ -86,7 +86,7 @@ def _update_running_statistics(arguments: Arguments) -> None:
 
 def _fake_forward(arguments: Arguments) -> tuple[Tensors, Tensor]:
     call = ops.call_of(arguments)
-    shape = channels_of(call.input, call.settings), STATISTICS_WIDTH
+    shape = statistics_shape(call.input, call.settings)
     statistics = call.input[0].new_empty(shape, dtype=torch.float64)
     return tuple(map(torch.empty_like, call.input)), statistics
 
@@ -130,7 +130,7 @@ def _with_autograd(
     if under_forward_ad() or under_func_transform():
         raise RuntimeError(
             "The ops in torch.ops.complexnorm support neither forward AD nor torch.func. Use "
-            "complexnorm's modules or complexnorm.ops.complex_batch_norm, which do."
+            "complexnorm's modules or the functions in complexnorm.ops, which do."
         )
     call = ops.call_of(arguments)
 

@@ -1,19 +1,20 @@
 """Makes a model that needs nothing but torch's own operations."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.call import COMPLEX_OR_PAIR
+from .._core.call import BATCH, COMPLEX_OR_PAIR, ROWS
 from .._core.torch_private import call_is_only_forward
+from .._drop_ins.base import BaseDropIn, WithChildren
 from .._drop_ins.children import CHILD_CLASSES
-from .._drop_ins.layer import DropIn
-from .._drop_ins.split import SplitDropIn
-from .._layers.base import statistics_dtype
-from .._layers.batch_norm import ComplexBatchNorm
+from .._layers.base import ComplexNorm, statistics_dtype
 from .._layers.fusion import unfuse
-from .inference_layers import Arithmetic, InferenceNorm, RealNorm, Whitening
+from .._layers.group_norm import GroupedNorm
+from .._layers.layer_norm import RowNorm
+from .inference_layers import Arithmetic, InferenceNorm, PerSampleWhitening, RealNorm, Whitening
 from .tree import replace_modules
 
 
@@ -25,7 +26,7 @@ def for_inference(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
-        if isinstance(module, ComplexBatchNorm | DropIn):
+        if isinstance(module, ComplexNorm):
             _check_nothing_is_lost(path or "the model", module)
     # deepcopy refuses a tensor with a graph, as old weight_norm and other libraries' norms leave.
     detached = {
@@ -40,34 +41,51 @@ def for_inference(model: nn.Module) -> nn.Module:
         return replace_modules(duplicate, _plain).eval()
 
 
-def _check_nothing_is_lost(title: str, layer: ComplexBatchNorm | DropIn) -> None:
+def _check_nothing_is_lost(title: str, layer: Any) -> None:
     if type(layer).forward is not type(layer)._forward or not call_is_only_forward(layer):
         raise ValueError(f"for_inference cannot keep the hooks or the own forward of {title}")
 
 
 def _plain(layer: nn.Module) -> nn.Module | None:
-    if isinstance(layer, ComplexBatchNorm):
-        arithmetic = Arithmetic(
-            _whitening(layer), layer.activation, layer.layout, layer.channel_dim
-        )
-        return InferenceNorm(arithmetic, {})
-    if not isinstance(layer, DropIn):
+    if not isinstance(layer, ComplexNorm):
         return None
-    norms = _real_norms(layer) if isinstance(layer, SplitDropIn) else _whitening(layer)
-    layout = layer._form if layer._form in ("last", "halves") else None
-    names = "_form", "_arguments", "_library", "complex_axis"
-    interface = {name: getattr(layer, name) for name in names}
-    return InferenceNorm(Arithmetic(norms, layer.activation, layout, layer.dim), interface)
+    channel_dim, interface = _channel_dim(layer), {}
+    norms = (
+        _real_norms(layer) if isinstance(layer, WithChildren) else _whitening(layer, channel_dim)
+    )
+    layout: Any = getattr(layer, "layout", None)
+    if isinstance(layer, BaseDropIn):
+        layout = layer._form if layer._form in ("last", "halves") else None
+        names = "_form", "_arguments", "_library", "complex_axis"
+        interface = {name: getattr(layer, name) for name in names}
+    activation = getattr(layer, "activation", None)
+    return InferenceNorm(Arithmetic(norms, activation, layout, channel_dim), interface)
 
 
-def _whitening(layer: ComplexBatchNorm | DropIn) -> Whitening:
+def _batched_ndim(layer: ComplexNorm) -> int | None:
+    return layer._batched_ndim if isinstance(layer, GroupedNorm) else None
+
+
+def _channel_dim(layer: Any) -> int:
+    """Counted from the end where the axes in front may be absent."""
+    if isinstance(layer, RowNorm):
+        return -len(layer.normalized_shape)
+    channel_dim: int = layer.dim if isinstance(layer, BaseDropIn) else layer.channel_dim
+    ndim = _batched_ndim(layer)
+    return channel_dim if ndim is None else channel_dim % ndim - ndim
+
+
+def _whitening(layer: ComplexNorm, channel_dim: int) -> nn.Module:
     call = layer._describe((), COMPLEX_OR_PAIR, 1).unpacked()
     state = call.running_cov + call.weight + call.bias
     like = state[0].to(statistics_dtype(state[0].dtype)) if state else torch.empty(0)
-    return Whitening(call, layer.num_features, like)
+    if call.settings.pooling == BATCH:
+        return Whitening(call, layer._channels(), like)
+    first_axis = channel_dim if call.settings.pooling == ROWS else 1 - (_batched_ndim(layer) or 0)
+    return PerSampleWhitening(call, layer._channels(), first_axis, like)
 
 
-def _real_norms(layer: SplitDropIn) -> tuple[nn.Module, nn.Module]:
+def _real_norms(layer: WithChildren) -> tuple[nn.Module, nn.Module]:
     for member in layer.modules():
         if type(member) in CHILD_CLASSES:
             member.__class__ = RealNorm

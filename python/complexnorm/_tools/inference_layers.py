@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from .._core.call import Call
-from .._core.checks import check_input
+from .._core.call import CIRCULAR, RMS, ROWS, SPLIT, WHITEN, Call, moments_are_about_zero
+from .._core.checks import check_form
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
 from .._drop_ins.styles import bind, call_in_style
 from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_whitening
@@ -18,6 +18,32 @@ def _spread(values: Tensor, x: Tensor, channel_dim: int) -> Tensor:
     """One value for each channel, in the shape that broadcasts over `x`."""
     later_axes = (-1 - channel_dim) if channel_dim < 0 else x.dim() - 1 - channel_dim
     return values.reshape([-1] + [1] * later_axes)
+
+
+def weight_and_bias(call: Call, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Matrices and vectors in float64, whatever `call` has of them in native shapes."""
+    zeros = like.new_zeros(channels, 2, dtype=torch.float64)
+    weight = call.weight[0].double() if call.weight else zeros + 1
+    if weight.ndim < 3:
+        weight = (zeros + weight.reshape(channels, -1)).diag_embed()
+    return weight, call.bias[0].double() if call.bias else zeros
+
+
+def whitened(
+    re: Tensor, im: Tensor, moments: list[Tensor], statistic: str, eps: float, floor: float
+) -> tuple[Tensor, Tensor]:
+    """`moments` has the entries xx, xy and yy. TorchScript cannot read the statistics' numbers."""
+    xx, xy, yy = moments
+    if statistic != "whiten":
+        xy = xy * 0
+    if statistic == "circular":
+        xx = xx + yy
+        yy = xx
+    root = inverse_root(xx, xy, yy, eps, floor)
+    return root[0, 0] * re + root[0, 1] * im, root[1, 0] * re + root[1, 1] * im
+
+
+STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "circular"}
 
 
 class Whitening(nn.Module):
@@ -38,14 +64,12 @@ class Whitening(nn.Module):
             float(settings.eps),
             FLOAT64_FLOOR,
         )
-        self.whiten, self.correction = settings.whiten, settings.correction
+        self.statistic, self.correction = STATISTICS[settings.statistic], settings.correction
         self.centre, self.scale = settings.centre, settings.scale
         # A layer without state has no device to put a matrix on.
         self.has_state = bool(call.running_cov + call.weight + call.bias)
-        mean = like.new_zeros(channels, 2, dtype=torch.float64)
-        offset = call.bias[0].double() if call.bias else mean
-        matrix = call.weight[0].double() if call.weight else mean + 1
-        matrix = matrix.diag_embed() if matrix.ndim == 2 else matrix
+        matrix, offset = weight_and_bias(call, channels, like)
+        mean = torch.zeros_like(offset)
         if not self.from_batch:
             whitening = running_whitening(call.running_cov[0].movedim(0, -1), settings)
             mean = call.running_mean[0].double() if self.centre else mean
@@ -61,6 +85,11 @@ class Whitening(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, value.detach().to(like.dtype, copy=True))
         self.register_buffer("swap", torch.arange(2 * channels, device=like.device).roll(channels))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "whiten" in state:  # as pickles had it before there were more than two statistics
+            state["statistic"] = "whiten" if state.pop("whiten") else "split"
+        super().__setstate__(state)
 
     def forward(self, x: Tensor, channel_dim: int) -> Tensor:
         """On halves. The result is at least as wide as the state."""
@@ -82,12 +111,51 @@ class Whitening(nn.Module):
         if self.scale:
             re, im = centred.chunk(2)
             freedom = rows.size(1) - self.correction
-            xx, yy = (re * re).sum(1) / freedom, (im * im).sum(1) / freedom
-            xy = (re * im).sum(1) / freedom * float(self.whiten)
-            root = inverse_root(xx, xy, yy, self.eps, self.floor).unsqueeze(-1)
+            moments = [p.sum(1, keepdim=True) / freedom for p in (re * re, re * im, im * im)]
             re, im = rows.chunk(2)
-            rows = torch.cat([root[k, 0] * re + root[k, 1] * im for k in range(2)])
+            re, im = whitened(re, im, moments, self.statistic, self.eps, self.floor)
+            rows = torch.cat([re, im])
         return rows.reshape_as(moved).transpose(0, channel_dim)
+
+
+class PerSampleWhitening(nn.Module):
+    """A group, instance, layer or RMS norm, in float64."""
+
+    coefficients: Tensor
+
+    def __init__(self, call: Call, channels: int, first_axis: int, like: Tensor) -> None:
+        """The axes before `first_axis` are not pooled. The rest is as in `Whitening`."""
+        super().__init__()
+        settings = call.settings
+        self.first_axis, self.channels = first_axis, channels
+        self.sets = 1 if settings.pooling == ROWS else channels // settings.set_channels
+        self.statistic, self.eps = STATISTICS[settings.statistic], float(settings.eps)
+        self.centre, self.scale = not moments_are_about_zero(settings), settings.scale
+        self.floor, self.has_state = FLOAT64_FLOOR, bool(call.weight + call.bias)
+        weight, bias = weight_and_bias(call, channels, like)
+        coefficients = torch.cat([weight.flatten(1), bias], 1).t().unsqueeze(-1)
+        self.register_buffer("coefficients", coefficients.detach().to(like.dtype).contiguous())
+
+    def forward(self, x: Tensor, channel_dim: int) -> Tensor:
+        """On halves."""
+        re, im = x.double().transpose(self.first_axis, channel_dim).chunk(2, self.first_axis)
+        y_re, y_im = self._normalized(re.flatten(self.first_axis), im.flatten(self.first_axis))
+        y = torch.cat([y_re.reshape_as(re), y_im.reshape_as(im)], self.first_axis)
+        return y.transpose(self.first_axis, channel_dim)
+
+    def _normalized(self, re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+        re, im = re.unflatten(-1, (self.sets, -1)), im.unflatten(-1, (self.sets, -1))
+        if self.centre:
+            re, im = re - re.mean(-1, keepdim=True), im - im.mean(-1, keepdim=True)
+        if self.scale:
+            moments = [p.mean(-1, keepdim=True) for p in (re * re, re * im, im * im)]
+            re, im = whitened(re, im, moments, self.statistic, self.eps, self.floor)
+        if not self.has_state:
+            return re, im
+        re = re.flatten(-2).unflatten(-1, (self.channels, -1))
+        im = im.flatten(-2).unflatten(-1, (self.channels, -1))
+        c = self.coefficients
+        return c[0] * re + c[1] * im + c[4], c[2] * re + c[3] * im + c[5]
 
 
 class RealNorm(RealBatchNorm):
@@ -107,18 +175,18 @@ class RealNorm(RealBatchNorm):
 
 
 class Arithmetic(nn.Module):
-    """A `Whitening` or two real norms, and then the activation. TorchScript can compile it."""
+    """A whitening or two real norms, and then the activation. TorchScript can compile it."""
 
     def __init__(
         self,
-        norms: Whitening | tuple[nn.Module, nn.Module],
+        norms: nn.Module | tuple[nn.Module, nn.Module],
         activation: Any,
         layout: str | None,
         channel_dim: int,
     ) -> None:
         super().__init__()
-        self.whitening = norms if isinstance(norms, Whitening) else None
-        children: Any = (None, None) if isinstance(norms, Whitening) else norms
+        self.whitening = None if isinstance(norms, tuple) else norms
+        children: Any = norms if isinstance(norms, tuple) else (None, None)
         self.re, self.im = children
         self.activation, self.layout, self.channel_dim = activation, layout or "", channel_dim
 
@@ -183,7 +251,7 @@ class InferenceNorm(nn.Module):
         if isinstance(input, (tuple, list)):
             return self.arithmetic.on_parts(*input)
         if isinstance(input, Tensor) and not is_jit_tracing():
-            check_input(input, layout, self.arithmetic.channel_dim)
+            check_form(input, layout)
             layout = None if input.is_complex() else layout
         return self.arithmetic.on_tensor(input, layout or "")
 

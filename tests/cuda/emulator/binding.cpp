@@ -31,9 +31,11 @@ void for_each_run(const Geometry& geometry, const View& view, Visit visit) {
   const int64_t runs = view.channel_stride == plane ? 1 : geometry.channels;
   const int64_t bytes = geometry.channels / runs * plane * size;
   const int64_t rows = view.outer_stride == 0 ? 1 : geometry.outer;
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; row < geometry.batches * rows; ++row) {
     for (int64_t run = 0; run < runs; ++run) {
-      const int64_t offset = (row * view.outer_stride + run * view.channel_stride) * size;
+      const int64_t offset = (row / rows * view.batch_stride + row % rows * view.outer_stride +
+                              run * view.channel_stride) *
+                             size;
       visit(static_cast<const char*>(view.re) + offset, bytes);
       if (!geometry.interleaved) visit(static_cast<const char*>(view.im) + offset, bytes);
     }
@@ -78,8 +80,14 @@ class Footprint {
   }
 
   template <class Record>
-  void add_records(const Record* records, Use use, int64_t ranks = 1) {
-    if (records) add(records, ranks * channels_ * sizeof(Record), use);
+  void add_records(const Record* records, Use use, int64_t count) {
+    if (records) add(records, count * sizeof(Record), use);
+  }
+
+  void add(const ParameterGradients& gradients) {
+    add(gradients.weight, Use::kOutput);
+    add(gradients.bias, Use::kOutput);
+    add(gradients.slope, Use::kOutput);
   }
 
   void add(const void* address, size_t bytes, Use use) {
@@ -118,7 +126,7 @@ void emulate(const Job& job, const Device& device, const Footprint& footprint) {
 void launch(const MomentsJob& job, const Device& device) {
   Footprint footprint(job.geometry.channels);
   footprint.add(job.geometry, job.input, Use::kInput);
-  footprint.add_records(job.moments, Use::kOutput);
+  footprint.add_records(job.moments, Use::kOutput, job.geometry.channels);
   emulate(job, device, footprint);
 }
 
@@ -129,8 +137,8 @@ void launch(const ForwardJob& job, const Device& device) {
   footprint.add(job.parameters);
   footprint.add(job.running, job.update_rule,
                 job.mode.batch_statistics ? Use::kUpdate : Use::kInput);
-  footprint.add_records(job.gathered, Use::kInput, job.ranks);
-  footprint.add_records(job.statistics, Use::kOutput);
+  footprint.add_records(job.gathered, Use::kInput, job.ranks * job.geometry.channels);
+  footprint.add_records(job.statistics, Use::kOutput, job.geometry.sets());
   emulate(job, device, footprint);
 }
 
@@ -138,22 +146,40 @@ void launch(const BackwardJob& job, const Device& device) {
   Footprint footprint(job.geometry.channels);
   footprint.add(job.geometry, job.grad_output, Use::kInput);
   footprint.add(job.geometry, job.saved, Use::kInput);
-  footprint.add_records(job.statistics, Use::kInput);
+  footprint.add_records(job.statistics, Use::kInput, job.geometry.sets());
   footprint.add(job.parameters);
-  footprint.add_records(job.all_sums, Use::kInput);
+  footprint.add_records(job.all_sums, Use::kInput, job.geometry.channels);
   footprint.add(job.geometry, job.grad_input, Use::kOutput);
-  footprint.add(job.grad_weight, Use::kOutput);
-  footprint.add(job.grad_bias, Use::kOutput);
-  footprint.add(job.grad_slope, Use::kOutput);
+  footprint.add(job.gradients);
   if (const ChannelArray& total = job.shared_slope.total)
     footprint.add(total.entries.xx, size_of(total.dtype), Use::kOutput);
-  footprint.add_records(job.own_sums, Use::kOutput);
+  footprint.add_records(job.own_sums, Use::kOutput, job.geometry.channels);
+  emulate(job, device, footprint);
+}
+
+void launch(const RowForwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add(job.geometry, job.output, Use::kOutput);
+  footprint.add(job.parameters);
+  footprint.add_records(job.statistics, Use::kOutput, job.geometry.outer);
+  emulate(job, device, footprint);
+}
+
+void launch(const RowBackwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.grad_output, Use::kInput);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add_records(job.statistics, Use::kInput, job.geometry.outer);
+  footprint.add(job.parameters);
+  footprint.add(job.geometry, job.grad_input, Use::kOutput);
+  footprint.add(job.gradients);
   emulate(job, device, footprint);
 }
 
 void launch(const UpdateJob& job, const Device&) {
   Footprint footprint(job.channels);
-  footprint.add_records(job.statistics, Use::kInput);
+  footprint.add_records(job.statistics, Use::kInput, job.channels);
   footprint.add(job.running, job.rule, Use::kUpdate);
   cuda::run(job, kStream);
 }
@@ -185,7 +211,7 @@ extern "C" [[gnu::visibility("default")]] const char* take_launches() {
 // What csrc/binding/cpu_module.cpp asks of the CPU backend.
 namespace complexnorm::cpu {
 
-const InstructionSet kBaseline{"baseline", nullptr, nullptr};
+const InstructionSet kBaseline{"baseline", nullptr, nullptr, nullptr, nullptr};
 const InstructionSet& current_isa() { return kBaseline; }
 const InstructionSet& isa_at_most(const std::string&) { return kBaseline; }
 void set_isa(const InstructionSet&) {}

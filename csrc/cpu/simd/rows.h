@@ -1,0 +1,108 @@
+// The passes of layer norm: along each row, with the row's map in registers and the parameters
+// coming from a table.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/rows.h"
+#include "cpu/passes.h"
+#include "cpu/simd/planes.h"
+
+namespace complexnorm::cpu {
+
+template <class Operand>
+struct Rows {
+  using Real = typename Operand::Real;
+  using V = typename Operand::V;
+  using Wide = typename Operand::Wide;
+  using Loops = Planes<Operand>;
+  static constexpr int kPack = Operand::kPack;
+
+  // The hardware's prefetchers lose their way between one phase of a few rows and the next.
+  static constexpr Lookahead kAhead{0, Operand::kSamplesAhead};
+
+  static int lane_of(int sample) { return Operand::lane_of(sample); }
+
+  static CN_INLINE const Affine<V>& at(const Real* parameters, int64_t column) {
+    return *reinterpret_cast<const Affine<V>*>(parameters + 6 * column);
+  }
+
+  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* sums) {
+    for (int64_t r = 0; r < block.channels; ++r) {
+      sums[r] = Loops::moments_of(block, Operand(input, block, r, kAhead));
+    }
+  }
+
+  [[gnu::flatten]] static void forward(const Block& block, const Centring<Real>* maps,
+                                       const Real* parameters, const View& input,
+                                       const View& output) {
+    const bool streams = block.streams;
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand x(input, block, r, {}), y(output, block, r, kAhead);
+      Centring<V> map = broadcast<V>(maps[r]);
+      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
+        Vec2<V> z = whiten(map, x.load(0, column, count));
+        y.store(0, column, count, evaluate(at(parameters, column), z), streams);
+      });
+    }
+    if (streams) Operand::end_streaming();
+  }
+
+  template <bool kOfRows, bool kOfColumns>
+  [[gnu::flatten]] static void sums(const Block& block, const Centring<Real>* maps,
+                                    const Real* parameters, const View& grad_output,
+                                    const View& input, AffineGradients* of_rows,
+                                    double* of_columns) {
+    const int64_t packs = kOfColumns ? ceil_div(block.width, kPack) : 0;
+    AffineGradientsOf<V> recent[kOfColumns ? kMaxRowPiece / kPack : 1];
+    std::fill_n(recent, packs, AffineGradientsOf<V>{});
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand gradient(grad_output, block, r, kAhead), x(input, block, r, kAhead);
+      Centring<V> map = broadcast<V>(maps[r]);
+      // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
+      Vec2<V> padding = broadcast<V>(x.front());
+      const AffineGradients of_row = Loops::template sum_in_short_runs<AffineGradientsOf>(
+          block, [&](AffineGradientsOf<V>& along, int64_t, int64_t column, auto count) {
+            Vec2<V> g = gradient.load(0, column, count);
+            Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
+            if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
+            if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
+          });
+      if (kOfRows) of_rows[r] = of_row;
+    }
+    auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
+    for (int64_t pack = 0; pack < packs; ++pack)
+      table[pack] = merge(table[pack], widen(recent[pack]));
+  }
+
+  // The block must not have more than kTermsPerFlush rows.
+  static void gradient_sums(const Block& block, const Centring<Real>* maps, const Real* parameters,
+                            const View& g, const View& x, AffineGradients* of_rows,
+                            double* of_columns) {
+    const auto pass = !of_columns ? sums<true, false>
+                      : of_rows   ? sums<true, true>
+                                  : sums<false, true>;
+    pass(block, maps, parameters, g, x, of_rows, of_columns);
+  }
+
+  [[gnu::flatten]] static void backward(const Block& block, const RowBackwardMap<Real>* maps,
+                                        const Real* parameters, const View& grad_output,
+                                        const View& input, const View& grad_input) {
+    const bool streams = block.streams;
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand g(grad_output, block, r, {}), x(input, block, r, {});
+      const Operand dx(grad_input, block, r, kAhead);
+      RowBackwardMap<V> map = broadcast<V>(maps[r]);
+      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
+        dx.store(0, column, count,
+                 backward_sample(map, at(parameters, column).matrix, g.load(0, column, count),
+                                 x.load(0, column, count)),
+                 streams);
+      });
+    }
+    if (streams) Operand::end_streaming();
+  }
+};
+
+}  // namespace complexnorm::cpu

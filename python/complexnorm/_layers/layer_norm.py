@@ -1,0 +1,133 @@
+"""The native layer and RMS norms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.call import RMS, Call
+from .._core.checks import Input, check_eps, check_layout, check_normalized_shape
+from .._core.packing import Tensors
+from .._libraries.constructors import Device
+from .._routes.normalize import normalize
+from .._routes.per_sample import along_row, normalize_rows, row_settings
+from .fx import find_proxy, record_call
+from .native import NativeNorm
+
+
+class RowNorm(NativeNorm):
+    """It normalises over the last axes, and has parameters for each of their values."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float,
+        elementwise_affine: bool,
+        layout: str | None,
+    ) -> None:
+        super().__init__()
+        check_layout(layout)
+        self.normalized_shape = check_normalized_shape(normalized_shape)
+        self.eps = check_eps(eps)
+        self.elementwise_affine = elementwise_affine
+        self.layout = layout
+
+    def forward(self, input: Input) -> Any:
+        if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
+            return record_call(self, proxy, input)
+        return normalize_rows(input, self.layout, self.normalized_shape, self._describe, normalize)
+
+    _forward = forward
+
+    def _channels(self) -> int:
+        return math.prod(self.normalized_shape)
+
+    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
+        return Call(
+            input,
+            row_settings(layout, channel_dim, self.eps, self._statistic()),
+            weight=along_row("weight", self._parameter("weight"), self.normalized_shape),
+            bias=along_row("bias", self._parameter("bias"), self.normalized_shape),
+        )
+
+    def _repr_with(self, **defaults: object) -> str:
+        always = "eps", "elementwise_affine"
+        return self._repr_of(str(self.normalized_shape), always, **defaults, layout=None)
+
+
+class ComplexLayerNorm(RowNorm):
+    """Whitens over the last axes, then applies a learned 2x2 weight and a bias to each value.
+
+    The input is a complex tensor ``(..., *normalized_shape)``, a tuple ``(re, im)`` of that shape,
+    or a real tensor in the given ``layout``. The output has the input's form and dtype.
+
+    Args:
+        normalized_shape: The complex shape of the last axes, in every layout.
+        eps: Added to the covariance's diagonal; positive.
+        elementwise_affine: Whether to learn ``weight`` and ``bias``.
+        bias: If False, only the weight is learned.
+        device: Where to put the parameters.
+        dtype: The precision of the parameters, which are always real.
+        whiten: If False, each part is normalised on its own, as by two real layer norms.
+        circular: Divide by one real number, and learn a real gain. That keeps the phase, whatever
+            ``whiten`` is.
+        layout: ``"last"`` for a further real axis of 2, or ``"halves"`` for a real tensor in which
+            the first normalised axis is twice as long.
+    """
+
+    _replaces = ("layer",)
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        whiten: bool = True,
+        circular: bool = False,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, layout)
+        self.whiten = bool(whiten)
+        self.circular = bool(circular)
+        learned = {"weight": elementwise_affine, "bias": elementwise_affine and bias}
+        self._create_parameters(self.normalized_shape, learned, device, dtype)
+        self.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return self._repr_with(whiten=True, circular=False)
+
+
+class ComplexRMSNorm(RowNorm):
+    """Divides by ``sqrt(mean(|input|^2) + eps)`` over the last axes, then applies a real gain.
+
+    It keeps the phase. Input, output and arguments are those of :class:`ComplexLayerNorm`.
+    """
+
+    _replaces = ("rms",)
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, layout)
+        learned = {"weight": elementwise_affine}
+        self._create_parameters(self.normalized_shape, learned, device, dtype)
+        self.reset_parameters()
+
+    def _statistic(self) -> int:
+        return RMS
+
+    def extra_repr(self) -> str:
+        return self._repr_with()
