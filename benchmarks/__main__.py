@@ -1,4 +1,4 @@
-"""Times complexnorm against real BatchNorm, other libraries and the memory floor."""
+"""Times complexnorm against torch's real layers, other libraries and the memory floor."""
 
 import argparse
 import importlib.util
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from . import backend, memory, ratios, report
-from .cases import AWKWARD_CASES, CASES
+from .cases import AWKWARD_CASES, CASES, PER_SAMPLE_CASES
 from .table import Row, measure_case
 from .timing import Timing
 
@@ -24,7 +24,7 @@ _WARM_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
     "COMPLEXNORM_HUGE_PAGES": "0",
 }
-_ALL_CASES = CASES | AWKWARD_CASES
+_ALL_CASES = CASES | AWKWARD_CASES | PER_SAMPLE_CASES
 
 
 def _parse_arguments() -> argparse.Namespace:

@@ -18,10 +18,17 @@ class Case:
     channels_last: bool = False
     # Small cases are timed per layer in a chain, as a network pays for autograd's start only once.
     chain: int = 1
+    norm: str = "batch"  # or "group", "layer" or "rms"
+    groups: int = 1  # of a group norm; one for each channel makes it an instance norm
+
+    @property
+    def dim(self) -> int:
+        """The axis that has the parameters."""
+        return -1 if self.norm in ("layer", "rms") else 1
 
     @property
     def channels(self) -> int:
-        return self.shape[1]
+        return self.shape[self.dim]
 
     @property
     def nbytes(self) -> int:
@@ -35,18 +42,18 @@ class Case:
         return re.to(self.dtype, memory_format=layout), im.to(self.dtype, memory_format=layout)
 
 
-def pack(parts: Pair, form: str) -> tuple[Tensor, ...]:
+def pack(parts: Pair, form: str, dim: int = 1) -> tuple[Tensor, ...]:
     """New tensors in `form`, with the memory format of the parts."""
     if form == "pair":
         return tuple(part.clone() for part in parts)
-    return (torch.complex(*parts) if form == "complex" else torch.cat(parts, 1),)
+    return (torch.complex(*parts) if form == "complex" else torch.cat(parts, dim),)
 
 
-def unpack(tensors: tuple[Tensor, ...]) -> Tensor:
+def unpack(tensors: tuple[Tensor, ...], dim: int = 1) -> Tensor:
     """Any form as float64 halves."""
     if tensors[0].is_complex():
         tensors = (tensors[0].real, tensors[0].imag)
-    return torch.cat(tensors, 1).detach().double()
+    return torch.cat(tensors, dim).detach().double()
 
 
 TINY = Case("tiny", (2, 16, 8, 8), chain=10)  # the cost of a call
@@ -74,6 +81,17 @@ _CASES = (
     replace(_BFLOAT16, name="medium, bfloat16, channels last", channels_last=True),
 )
 CASES = {case.name: case for case in _CASES}
+
+_GROUP = Case("group", (4, 64, 65, 65), norm="group", groups=8)  # a U-Net
+_PER_SAMPLE = (
+    Case("instance", (2, 32, 321, 201), norm="group", groups=32),  # D2Former
+    _GROUP,
+    replace(_GROUP, name="group, channels last", channels_last=True),
+    Case("layer", (16, 256, 512), norm="layer"),  # a transformer
+    Case("short rows", (202, 321, 32), norm="layer"),  # D2Former's layer norm
+    Case("rms", (4, 256, 1536), norm="rms"),  # iFairy
+)
+PER_SAMPLE_CASES = {case.name: case for case in _PER_SAMPLE}
 
 # Shapes near those, on which a kernel that was fitted to round numbers would lose.
 _AWKWARD = (

@@ -5,6 +5,7 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 import complexnorm as cn
 
 from .cases import Case, pack, unpack
-from .plain import Pair, PlainComplexBatchNorm
+from .plain import Pair, PlainComplexBatchNorm, PlainPerSampleNorm, PlainRmsNorm
 from .timing import Step
 
 Results = tuple[tuple[Tensor, ...], tuple[Tensor, ...]]  # outputs and input gradients
@@ -24,12 +25,16 @@ class Contender:
     layer: nn.Module
     form: str
     gain: float = 1.0  # its initial weight, as a multiple of the identity
-    whitens: bool = True
+    whitens: bool = True  # otherwise it is the real layer
+    dim: int = 1  # of the halves
 
     def step(self, x: Pair, g: Pair) -> Callable[[], Results]:
         """One training step: forward, then backward with all gradients, into fresh tensors."""
         self.layer.to(x[0].device)
-        inputs, grads = [t.requires_grad_() for t in pack(x, self.form)], pack(g, self.form)
+        inputs, grads = (
+            [t.requires_grad_() for t in pack(x, self.form, self.dim)],
+            pack(g, self.form, self.dim),
+        )
         argument = tuple(inputs) if self.form == "pair" else inputs[0]
         wanted = (*inputs, *self.layer.parameters())
 
@@ -42,7 +47,7 @@ class Contender:
 
     def evaluation(self, x: Pair) -> Callable[[], tuple[Tensor, ...]]:
         """A forward under no_grad, by a copy whose running statistics are those of x."""
-        layer, inputs = copy.deepcopy(self.layer).to(x[0].device), pack(x, self.form)
+        layer, inputs = copy.deepcopy(self.layer).to(x[0].device), pack(x, self.form, self.dim)
         argument = inputs if self.form == "pair" else inputs[0]
         for module in layer.modules():
             if hasattr(module, "momentum"):
@@ -83,7 +88,7 @@ class Judge:
     """Checks each contender against float64 before it is timed."""
 
     def __init__(self, case: Case, x: Pair, g: Pair) -> None:
-        self.x, self.g = x, g
+        self.x, self.g, self.dim = x, g, case.dim
         # Room for float32 sums, for 16-bit storage, and for dividing by n - 1, as eval does.
         self.tolerance = 1e-3 + 2 * torch.finfo(case.dtype).eps + case.channels / x[0].numel()
         exact_x, exact_g = (x[0].double(), x[1].double()), (g[0].double(), g[1].double())
@@ -91,7 +96,7 @@ class Judge:
         for contender in (plain(case), real(case)):
             contender.layer.double()
             results = contender.step(exact_x, exact_g)()
-            self.expected[contender.whitens] = [unpack(tensors) for tensors in results]
+            self.expected[contender.whitens] = [unpack(tensors, case.dim) for tensors in results]
 
     def checked_step(self, contender: Contender) -> Step:
         step = contender.step(self.x, self.g)
@@ -103,29 +108,51 @@ class Judge:
 
     def _check(self, contender: Contender, results: Sequence[tuple[Tensor, ...]]) -> None:
         for found, expected in zip(results, self.expected[contender.whitens], strict=False):
-            error = (unpack(found) / contender.gain - expected).abs().max() / expected.abs().max()
+            error = (
+                unpack(found, self.dim) / contender.gain - expected
+            ).abs().max() / expected.abs().max()
             if not error <= self.tolerance:
                 raise ArithmeticError(f"{type(contender.layer).__name__} is off by {error:.2g}")
 
 
 def ours(case: Case, **options: Any) -> Contender:
-    layer = cn.ComplexBatchNorm(case.channels, layout="halves", **options)
-    return Contender(layer, case.form, math.sqrt(0.5))
+    kind = {
+        "batch": cn.ComplexBatchNorm,
+        "group": partial(cn.ComplexGroupNorm, case.groups),
+        "layer": cn.ComplexLayerNorm,
+        "rms": cn.ComplexRMSNorm,
+    }[case.norm]
+    layer = kind(case.channels, layout="halves", **options)  # type: ignore[operator]
+    return Contender(layer, case.form, 1 if case.norm == "rms" else math.sqrt(0.5), dim=case.dim)
 
 
 def real(case: Case) -> Contender:
-    layer = nn.BatchNorm2d if len(case.shape) == 4 else nn.BatchNorm1d
-    return Contender(layer(2 * case.channels), "halves", whitens=False)
+    features = 2 * case.channels
+    layer: nn.Module
+    if case.norm == "batch":
+        layer = (nn.BatchNorm2d if len(case.shape) == 4 else nn.BatchNorm1d)(features)
+    elif case.norm != "group":
+        layer = (nn.LayerNorm if case.norm == "layer" else nn.RMSNorm)(features, eps=1e-5)
+    elif case.groups == case.channels:
+        layer = nn.InstanceNorm2d(features, affine=True)
+    else:
+        layer = nn.GroupNorm(2 * case.groups, features)
+    return Contender(layer, "halves", whitens=False, dim=case.dim)
 
 
 def plain(case: Case) -> Contender:
-    return Contender(PlainComplexBatchNorm(case.channels), "pair")
+    if case.norm == "batch":
+        return Contender(PlainComplexBatchNorm(case.channels), "pair")
+    if case.norm == "rms":
+        return Contender(PlainRmsNorm(case.channels), "pair")
+    groups = case.groups if case.norm == "group" else None
+    return Contender(PlainPerSampleNorm(case.channels, groups), "pair")
 
 
 def compiled(case: Case) -> Contender:
-    layer = PlainComplexBatchNorm(case.channels)
-    layer.compile(fullgraph=True, dynamic=False)
-    return Contender(layer, "pair")
+    contender = plain(case)
+    contender.layer.compile(fullgraph=True, dynamic=False)
+    return contender
 
 
 def floor(x: Pair, g: Pair, repeats: int = 1) -> Step:
@@ -159,3 +186,21 @@ def library(name: str, channels: int, rank: int) -> Contender:
     if name == "cplxmodule":
         return Contender(_CplxAsPair(layer), "pair", gain)
     return Contender(layer, "complex", gain)
+
+
+def other_libraries(case: Case) -> dict[str, Callable[[], Contender]]:
+    """Those that have a layer for this case."""
+    if case.form != "complex":
+        return {}
+    if case.norm == "batch":  # with one channel, complextorch's raises
+        names = [name for name in LIBRARIES if name != "complextorch" or case.channels > 1]
+        return {name: partial(library, name, case.channels, len(case.shape)) for name in names}
+    if case.channels_last:  # its group norm raises
+        return {}
+    layers = importlib.import_module("complextorch.nn")
+    kind = {
+        "group": partial(layers.GroupNorm, case.groups),
+        "layer": layers.LayerNorm,
+        "rms": layers.RMSNorm,
+    }[case.norm]
+    return {"complextorch": lambda: Contender(kind(case.channels), "complex", math.sqrt(0.5))}

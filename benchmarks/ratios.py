@@ -10,7 +10,7 @@ import complexnorm as cn
 from complexnorm._libraries.table import libraries_of
 
 from . import contenders
-from .cases import CASES, FRAME, MEDIUM, Case
+from .cases import CASES, FRAME, MEDIUM, PER_SAMPLE_CASES, Case
 from .drop_ins import drop_in_steps
 from .encoder import encoder_steps
 from .timing import Step, measure
@@ -23,8 +23,8 @@ def _over_first(steps: dict[str, Step], seconds: float) -> dict[str, float]:
     return {name: timing.median / first.median for name, timing in list(timings.items())[1:]}
 
 
-def _step(case: Case, device: torch.device, activation: nn.Module | None = None) -> Step:
-    layer = contenders.ours(case, activation=activation)
+def _step(case: Case, device: torch.device, **options: object) -> Step:
+    layer = contenders.ours(case, **options)
     return layer.step(case.sample(device), case.sample(device))
 
 
@@ -35,7 +35,10 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
         "LeakyReLU": nn.LeakyReLU(),
         "PReLU": nn.PReLU(),
     }
-    steps = {name: _step(MEDIUM, device, activation) for name, activation in activations.items()}
+    steps = {
+        name: _step(MEDIUM, device, activation=activation)
+        for name, activation in activations.items()
+    }
     for name, ratio in _over_first(steps, seconds).items():
         yield f"medium: step with fused {name} / without", ratio
 
@@ -49,17 +52,28 @@ def drop_ins(device: torch.device, seconds: float) -> Ratios:
             yield f"{case.name}: {work} of the {name} drop-in / native", ratio
 
 
+def _ten_times(case: Case) -> Case:
+    return replace(case, name=f"10 x {case.name}", shape=(10 * case.shape[0], *case.shape[1:]))
+
+
 def size_scaling(device: torch.device, seconds: float) -> Ratios:
-    large, huge = CASES["large"], replace(MEDIUM, shape=(10 * MEDIUM.shape[0], *MEDIUM.shape[1:]))
-    steps = {"large": _step(large, device), "huge": _step(huge, device)}
-    peaks = []
-    for step in steps.values():
-        cn.scratch.reset_peak()
-        step()
-        peaks.append(cn.scratch.stats()["peak"] or 0)
-    growth = huge.nbytes / large.nbytes
-    yield "10 x medium: time per byte / large", _over_first(steps, seconds)["huge"] / growth
-    yield "10 x medium: scratch per byte / large", peaks[1] / peaks[0] / growth
+    """The floor shows how much of a change comes from leaving the cache."""
+    pairs = [(CASES["large"], _ten_times(MEDIUM))]
+    pairs += [(case, _ten_times(case)) for case in PER_SAMPLE_CASES.values()]
+    for base, huge in pairs:
+        steps = {"base": _step(base, device), "huge": _step(huge, device)}
+        peaks = []
+        for step in steps.values():
+            cn.scratch.reset_peak()
+            step()
+            peaks.append(cn.scratch.stats()["peak"] or 0)
+        for name, case in (("base floor", base), ("huge floor", huge)):
+            steps[name] = contenders.floor(case.sample(device), case.sample(device))
+        growth, times = huge.nbytes / base.nbytes, _over_first(steps, seconds)
+        floor_growth = times["huge floor"] / times["base floor"]
+        yield f"{huge.name}: time per byte / {base.name}", times["huge"] / growth
+        yield f"{huge.name}: the floor's time per byte / {base.name}", floor_growth / growth
+        yield f"{huge.name}: scratch per byte / {base.name}", peaks[1] / peaks[0] / growth
 
 
 def thread_scaling(device: torch.device, seconds: float) -> Ratios:

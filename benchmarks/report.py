@@ -12,7 +12,7 @@ import complexnorm as cn
 from .table import Row
 
 _BASELINES = {
-    "real": "real BatchNorm (no whitening)",
+    "real": "torch's real layer (no whitening)",
     "compiled": "torch.compile of a plain layer",
     "eager": "fastest eager layer",
 }

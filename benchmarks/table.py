@@ -1,4 +1,4 @@
-"""The main table: a training step against every baseline, and eval against real batch norm."""
+"""The main table: a training step against every baseline, and eval against torch's layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,12 +37,8 @@ Make = Callable[[], Contender]
 
 
 def _fastest_eager(case: Case, checked_step: Callable[[Make], Step]) -> tuple[str, Step]:
-    steps = {"plain": checked_step(partial(contenders.plain, case))}
-    for name in contenders.LIBRARIES if case.form == "complex" else ():
-        if name != "complextorch" or case.channels > 1:  # with one channel it raises
-            steps[name] = checked_step(
-                partial(contenders.library, name, case.channels, len(case.shape))
-            )
+    rivals = {"plain": partial(contenders.plain, case), **contenders.other_libraries(case)}
+    steps = {name: checked_step(make) for name, make in rivals.items()}
     fastest = min(steps, key=lambda name: min(time_calls(steps[name]) for _ in range(2)))
     return fastest, steps[fastest]
 

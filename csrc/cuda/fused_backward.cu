@@ -12,11 +12,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
                           const SavedView for_apply) {
   using Real = typename Order::Format::Real;
   const Order order(wave, blockIdx.x);
+  // In shared memory, as the algebra leaves no register for it.
+  const Cell<OneChannel>& cell = make_per_slot(order, [&] { return order.cell(); });
   const auto total =
       job.reduces() ? reduce_gradient(order, job, for_reduce) : GradientSums<double>{};
   apply_backward(order, job.grad_output, for_apply, job.grad_input, [&]() -> const auto& {
     return share_per_slot(order, [&] {
-      const Cell<OneChannel> cell = order.cell();
       const BackwardFinish<Real, OneChannel> finish(job, cell);
       return cast<Real>(finish.map(finish.share(total)));
     });

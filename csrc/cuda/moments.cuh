@@ -24,10 +24,9 @@ struct SummedBlock {
 
 // One pass over the block, with the arithmetic on samples in T. Valid in the threads that report.
 template <class T, class Order>
-CN_DEVICE SummedBlock sum_offsets(const Order& order, const View& input,
+CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Order::Format>& x,
                                   CountedSums (&cells)[kThreads]) {
   using F = typename Order::Format;
-  const Operand<F> x = order.operand(input);
   // The second pass over 16-bit data is rare, and would spill with as many loads as the first.
   constexpr bool kIsSecondPass = sizeof(typename F::Stored) == 2 && std::is_same_v<T, double>;
   PackReader<Order, 1, kIsSecondPass ? 1 : kPacksInFlight<F, 1>> reader(order, x, {{x}});
@@ -59,16 +58,17 @@ struct Attempt {
 template <class Order>
 CN_DEVICE Moments reduce_moments(const Order& order, const View& input) {
   __shared__ CountedSums cells[kThreads];
+  const auto x = order.operand(input);
   if constexpr (sizeof(typename Order::Format::Stored) > 2) {
-    return sum_offsets<double>(order, input, cells).moments;
+    return sum_offsets<double>(order, x, cells).moments;
   } else {
-    const SummedBlock quick = sum_offsets<float>(order, input, cells);
+    const SummedBlock quick = sum_offsets<float>(order, x, cells);
     // In shared memory, so that it takes no registers from the second pass.
     const Attempt& first = make_per_slot(order, [&] {
       return Attempt{quick.moments, is_accurate_in_float32(quick.offsets, quick.moments)};
     });
     if (!__syncthreads_or(order.reports() && !first.is_accurate)) return first.moments;
-    const SummedBlock exact = sum_offsets<double>(order, input, cells);
+    const SummedBlock exact = sum_offsets<double>(order, x, cells);
     // A column that has passed keeps its result. Its bits would otherwise depend on its neighbours,
     // which differ with the scratch limit.
     if (first.is_accurate) return first.moments;

@@ -87,7 +87,7 @@ def test_layer_refuses_bad_input_and_keeps_its_state(x, options, message, backen
         ("running_mean", torch.zeros(2, 2)),
         ("running_mean", torch.zeros(3, 2, requires_grad=True)),
         ("running_cov", torch.zeros(3, 2)),
-        ("weight", torch.ones(3)),
+        ("weight", torch.ones(2)),
         ("weight", torch.ones(3, 2, 2, dtype=torch.int64)),
         ("bias", torch.zeros(3, dtype=torch.complex64)),
         ("bias", torch.zeros(3, 2, device="meta")),

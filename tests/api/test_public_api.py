@@ -11,13 +11,30 @@ import complexnorm as cn
 LAYER = (
     "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, device=None, "
     "dtype=None, *, whiten=True, layout=None, channel_dim=1, activation=None, inplace=False, "
-    "use_global_stats=False, bias=True"
+    "use_global_stats=False, bias=True, circular=False"
 )
+OPTIONS = "bias=True, whiten=True, circular=False, layout=None, channel_dim=1, activation=None"
+INSTANCE = f"num_features, eps=1e-05, *, affine=False, device=None, dtype=None, {OPTIONS}"
 SIGNATURES = {
     "ComplexBatchNorm": LAYER,
     "ComplexBatchNorm1d": LAYER,
     "ComplexBatchNorm2d": LAYER,
     "ComplexBatchNorm3d": LAYER,
+    "ComplexGroupNorm": (
+        f"num_groups, num_channels, eps=1e-05, affine=True, device=None, dtype=None, *, {OPTIONS}"
+    ),
+    "ComplexInstanceNorm": INSTANCE,
+    "ComplexInstanceNorm1d": INSTANCE,
+    "ComplexInstanceNorm2d": INSTANCE,
+    "ComplexInstanceNorm3d": INSTANCE,
+    "ComplexLayerNorm": (
+        "normalized_shape, eps=1e-05, elementwise_affine=True, bias=True, device=None, dtype=None, "
+        "*, whiten=True, circular=False, layout=None"
+    ),
+    "ComplexRMSNorm": (
+        "normalized_shape, eps=1e-05, elementwise_affine=True, device=None, dtype=None, *, "
+        "layout=None"
+    ),
     "ComplexNorm": "*args, **kwargs",
     "SyncComplexBatchNorm": (
         "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
@@ -31,8 +48,18 @@ SIGNATURES = {
     "convert_sync_batchnorm": "model, process_group=None",
     "ops.complex_batch_norm": (
         "input, running_mean, running_cov, weight=None, bias=None, training=False, momentum=0.1, "
-        "eps=1e-05, *, whiten=True, layout=None, channel_dim=1, negative_slope=None, inplace=False"
+        "eps=1e-05, *, whiten=True, layout=None, channel_dim=1, negative_slope=None, "
+        "inplace=False, circular=False"
     ),
+    "ops.complex_group_norm": (
+        "input, num_groups, weight=None, bias=None, eps=1e-05, *, whiten=True, circular=False, "
+        "layout=None, channel_dim=1, negative_slope=None"
+    ),
+    "ops.complex_layer_norm": (
+        "input, normalized_shape, weight=None, bias=None, eps=1e-05, *, whiten=True, "
+        "circular=False, layout=None"
+    ),
+    "ops.complex_rms_norm": "input, normalized_shape, weight=None, eps=1e-05, *, layout=None",
     "revert_sync_batchnorm": "model",
     "scratch.reset_peak": "",
     "scratch.set_limit": "n",
@@ -75,6 +102,14 @@ def test_layers_add_only_their_arguments_and_state_to_a_module():
     methods = {"reset_parameters", "reset_running_stats", "process_group"}
     state = set(cn.ComplexBatchNorm(3).state_dict())
     assert {name for name in added if name[0] != "_"} == arguments | methods | state
+
+
+def test_per_sample_layers_add_only_their_arguments_and_state_too():
+    layers = cn.ComplexGroupNorm(1, 3), cn.ComplexInstanceNorm(3), cn.ComplexLayerNorm(3)
+    for layer in (*layers, cn.ComplexRMSNorm(3)):
+        added = {name for name in set(dir(layer)) - set(dir(nn.Module())) if name[0] != "_"}
+        arguments = set(inspect.signature(type(layer)).parameters) - {"device", "dtype"}
+        assert added == arguments | {"weight", "reset_parameters"}
 
 
 def test_public_ops_are_exactly_these():

@@ -240,10 +240,10 @@ LOOK_ALIKES = {
         "parametrisations",
     ),
     "patched": (lambda: changed("dccrn", lambda m: setattr(m, "forward", abs)), "replaced"),
-    "unequal parts": (lambda: changed("frcrn", lambda m: m.bn_re.eval()), "two batch norms differ"),
+    "unequal parts": (lambda: changed("frcrn", lambda m: m.bn_re.eval()), "two real norms differ"),
     "one part twice": (
         lambda: changed("frcrn", lambda m: setattr(m, "bn_im", m.bn_re)),
-        "one batch norm",
+        "one real norm",
     ),
 }
 

@@ -119,4 +119,4 @@ def test_model_that_ends_without_a_layer_of_ours_gets_a_warning_or_the_table(cap
     with pytest.warns(UserWarning, match="found no layer"):
         cn.convert(nn.BatchNorm2d(3), strict=True)
     cn.convert(nn.BatchNorm2d(3), verbose=True)
-    assert "found no complex batch norm" in capsys.readouterr().out
+    assert "found no complex norm" in capsys.readouterr().out

@@ -14,7 +14,8 @@ target_link_libraries(complexnorm_truth PUBLIC complexnorm::core complexnorm_fla
 
 add_executable(test_kernels
   support/buffer.cpp support/isa_wide.cpp support/layer.cpp support/machine.cpp
-  test_accuracy.cpp test_dtype.cpp test_isa.cpp test_schedule.cpp test_scratch.cpp)
+  test_accuracy.cpp test_dtype.cpp test_isa.cpp test_per_sample.cpp test_schedule.cpp
+  test_scratch.cpp)
 target_link_libraries(test_kernels
   PRIVATE complexnorm::cpu_kernels complexnorm_truth Threads::Threads)
 # Vectors wider than the target's have no settled calling convention. None leaves this file.

@@ -66,8 +66,9 @@ TEST_CASE("shapes that span several blocks are right") {
 
 TEST_CASE("every activation is right in every mode, in place and out of place") {
   std::vector<Settings> layers;
-  for (const Mode mode : {Mode{}, Mode{true, /*whiten=*/false}, Mode{true, true, /*correction=*/1},
-                          kGlobalStatistics, Mode{false, /*whiten=*/false}}) {
+  for (const Mode mode :
+       {Mode{}, Mode{true, Statistic::kSplit}, Mode{true, Statistic::kWhiten, /*correction=*/1},
+        kGlobalStatistics, Mode{false, Statistic::kSplit}}) {
     layers.push_back({Activation::kRelu, /*in_place=*/false, mode});
     for (const bool in_place : {false, true}) {
       layers.push_back({Activation::kNone, in_place, mode});

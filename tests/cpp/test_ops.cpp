@@ -104,7 +104,7 @@ Arguments arguments_for(const Problem& problem, Form form = Form::kComplex, Stri
       {"output_mask", c10::List<bool>({wanted.input, wanted.weight, wanted.bias, wanted.slope})},
       {"eps", kEps},
       {"batch_statistics", mode.batch_statistics},
-      {"whiten", mode.whiten},
+      {"whiten", mode.statistic == Statistic::kWhiten},
       {"correction", mode.correction},
       {"layout", form == Form::kLast     ? 1
                  : form == Form::kHalves ? 2
@@ -150,7 +150,7 @@ TEST_CASE("every form is right, with any strides of input and gradient") {
 
 TEST_CASE("every mode and activation is right") {
   for (const Mode mode :
-       {Mode{}, Mode{true, /*whiten=*/false, /*correction=*/1}, kGlobalStatistics}) {
+       {Mode{}, Mode{true, Statistic::kSplit, /*correction=*/1}, kGlobalStatistics}) {
     for (const auto activation : {Activation::kNone, Activation::kRelu, Activation::kLeakyRelu}) {
       const bool affine = activation != Activation::kRelu;
       const Problem problem({3, 5, 19}, {}, {activation, /*in_place=*/false, mode, affine});

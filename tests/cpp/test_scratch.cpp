@@ -96,8 +96,8 @@ TEST_CASE("the limit covers all that one call takes, to the byte") {
   const ScopedLimit limited(100);
   ScratchGuard scratch(allocate_from_heap, Arena::kNone);
   scratch.take<char>(40);
-  CHECK(scratch.channels_that_fit(10, 20) == 3);
-  CHECK_THROWS_WITH(scratch.take<char>(61), doctest::Contains("needs 101 bytes"));
+  CHECK(scratch.how_many_fit(10, 20) == 3);
+  CHECK_THROWS_WITH(scratch.take<char>(61), doctest::Contains("needs at least 101 bytes"));
   CHECK_NOTHROW(scratch.take<char>(60));
 }
 

@@ -11,6 +11,7 @@ KERNEL_TESTS := tests/cuda/test_paths.py tests/routes/test_inplace.py \
 MORE_KERNEL_TESTS := tests/kernels/test_determinism.py tests/kernels/test_scratch.py \
 	tests/layers/test_modules.py
 GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/routes/test_compile.py \
+	tests/layers/test_per_sample.py tests/routes/test_per_sample.py \
 	tests/routes/test_choice.py tests/routes/test_watchers.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python

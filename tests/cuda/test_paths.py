@@ -13,6 +13,7 @@ from complexnorm._kernels import launch
 from tests.kernels.test_layouts import check_against_oracle
 from tests.support import binding, oracle
 from tests.support.forms import map_parts, parts_of, to_complex, to_form
+from tests.support.per_sample import Norm
 
 from .formats import every_format, prepare_step, sample
 
@@ -42,6 +43,29 @@ def test_every_format_in_every_tiling(name, form, dtype, device):
     x, g = (sample(SHAPES[name], device, form, dtype, seed) for seed in (0, 1))
     check_against_oracle(x, g, form, dtype, training=True, slope=0.25)
     check_against_oracle(x, g, form, dtype, training=False, slope=0.25, inplace=True)
+
+
+# A block of layer norm takes 1 to 32 rows. In backward it takes several such chunks in turn, if the
+# sums of more blocks would weigh too much.
+PER_SAMPLE = {
+    "odd instances in one launch": Norm((3, 2, 67), 2, slope=0.25),
+    "odd groups": Norm((3, 6, 37), 2, slope=0.25),
+    "odd groups in columns": Norm((3, 35, 3), 5),
+    "one wide group": Norm((2, 600, 17), 1),
+    "split groups": Norm((2, 2, 33001), 1),
+    "odd short rows": Norm((67, 13)),
+    "odd rows": Norm((11, 301)),
+    "a row for each block": Norm((3, 4099), statistic="rms"),
+}
+
+
+@every_format
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.sanitized] if "odd" in n else []) for n in PER_SAMPLE],
+)
+def test_per_sample_norms_in_every_format_and_tiling(name, form, dtype, device):
+    PER_SAMPLE[name].check_sample(device, form, dtype)
 
 
 def shifted(tensor, scalars):

@@ -13,7 +13,8 @@ import torch
 import complexnorm as cn
 from complexnorm._kernels import loader
 from tests.support import binding, oracle
-from tests.support.forms import as_leaf, parts_of, to_form
+from tests.support.forms import as_leaf, map_parts, parts_of, to_form
+from tests.support.per_sample import Norm
 
 from . import test_paths
 from .emulation import launches_of
@@ -160,6 +161,33 @@ def test_drop_ins_add_no_launch(shape, expected, name, form, features):
     assert launches_in_a_step(layer, form, shape) == (expected, [])
 
 
+@pytest.mark.parametrize(
+    ("norm", "most_launches", "most_sizes"),
+    [
+        (Norm((2, 8, 4096), 8), (1, 4), (3, 5)),
+        (Norm((2, 8, 4096), 2), (4, 5), (3, 5)),
+    ],
+    ids=str,
+)
+def test_group_norm_makes_the_passes_of_batch_norm(norm, most_launches, most_sizes):
+    x, parameters = norm.sample("cpu").requires_grad_(), norm.parameters("cpu")
+    y, forward = launches_of(lambda: norm.ours(x, "complex", *parameters))
+    _, backward = launches_of(lambda: torch.autograd.grad(y, (x, *parameters), y))
+    for launches, count, sizes in zip((forward, backward), most_launches, most_sizes, strict=True):
+        assert len(launches) <= count
+        assert tensor_sizes(launches, norm.shape, torch.float32) <= 1.05 * sizes
+
+
+def test_layer_norm_walks_the_samples_in_one_launch_each_way():
+    norm = Norm((64, 512))
+    x = norm.sample("cpu")
+    _, launches = launches_of(lambda: norm.step(x, x, "complex", norm.parameters("cpu")))
+    assert [re.search(r"(\w+)_kernel", launch.kernel)[1] for launch in launches] == [
+        *("parameter_table", "rows_forward"),
+        *("parameter_table", "rows_backward", "gradient_terms"),
+    ]
+
+
 def compiled_kernels():
     command = ["nm", "--dynamic", "--demangle", "--defined-only", loader.binary("cpu").__file__]
     symbols = (
@@ -178,6 +206,12 @@ def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
         for (form, dtype), shape in itertools.product(FORMATS, shapes):
             for scalars in (0, 1):
                 test_paths.check_shifted(shape, form, dtype, "cpu", scalars)
+        for form, dtype in FORMATS:
+            for scalars in (0, 1):
+                x = sample((5, 64), "cpu", form, dtype, 0)
+                x = map_parts(partial(test_paths.shifted, scalars=scalars), x)
+                Norm((5, 64)).check(x, x, form, dtype)
+            Norm((2, 4, 20), 2).check_sample("cpu", form, dtype)
         norm = cn.ComplexBatchNorm(3, momentum=None, activation=torch.nn.PReLU())
         norm(oracle.sample(WHOLE)).abs().sum().backward()
         test_paths.test_one_singular_weight_among_many_is_found(None, "cpu")
@@ -195,7 +229,9 @@ def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
         aligned, misaligned = launches[:2]
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel
-        if "forward_kernel" in kernel or "backward_kernel" in kernel:
+        if "rows_" in kernel:  # which store to a new tensor, and keep statistics and sums as well
+            assert aligned.vector_written > 0, kernel
+        elif "forward_kernel" in kernel or "backward_kernel" in kernel:
             statistics = aligned.scalar_written if "fused_forward" in kernel else 0
             assert aligned.scalar_written - statistics == misaligned.vector_written == 0, kernel
             assert aligned.vector_written == misaligned.scalar_written - statistics > 0, kernel

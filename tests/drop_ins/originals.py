@@ -11,6 +11,7 @@ import complexnorm as cn
 from tests.support.forms import to_form
 
 from . import stand_ins
+from .per_sample_originals import PER_SAMPLE
 
 # The original for four axes, and the form of its input.
 ORIGINALS = {
@@ -50,7 +51,7 @@ def drop_in(name, channels=3, **options):
 
 
 def is_drop_in(module):
-    return isinstance(module, cn.compat._DropIn)
+    return isinstance(module, cn.ComplexNorm) and hasattr(module, "_library")
 
 
 def sample(shape=(4, 3, 2, 5)):
@@ -60,7 +61,7 @@ def sample(shape=(4, 3, 2, 5)):
 
 def call(layer, name, z, dtype=None):
     """Pass complex (N, C, ...) in the library's form, with parts of `dtype`, and bring it back."""
-    form = ORIGINALS[name][1]
+    form = (ORIGINALS | PER_SAMPLE)[name][1]
     if form == "complex":
         output = layer(to_form(z, form, dtype))
         parts = output.real, output.imag

@@ -1,5 +1,6 @@
 """Each recording holds three training steps and one in eval of a real layer, in float32."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import torch
 
 import complexnorm as cn
 
-from . import stand_ins
 from .originals import ORIGINALS, assert_matches, call, is_drop_in, step
+from .per_sample_originals import PER_SAMPLE
 
 
 class Recording:
@@ -40,12 +41,15 @@ class Recording:
         assert_matches(output.cpu(), self.arrays["eval/output"])
 
 
-RECORDINGS = [Recording(path) for path in sorted(Path(__file__).parent.glob("recordings/*.npz"))]
-OF_STAND_INS = [r for r in RECORDINGS if ORIGINALS[r.name][0].__module__ == stand_ins.__name__]
+FOLDER = Path(__file__).parent / "recordings"
+BY_TITLE = {path.stem: Recording(path) for path in sorted(FOLDER.rglob("*.npz"))}
+BUILDERS = {name: entry[0] for name, entry in (ORIGINALS | PER_SAMPLE).items()}
+RECORDINGS = [r for r in BY_TITLE.values() if r.name in BUILDERS]
+OF_STAND_INS = [r for r in RECORDINGS if BUILDERS[r.name].__module__.startswith("tests.")]
 
 
 def test_every_drop_in_has_a_recording():
-    assert {recording.name for recording in RECORDINGS} == set(cn.compat.names()) == set(ORIGINALS)
+    assert {recording.name for recording in RECORDINGS} == set(cn.compat.names()) == set(BUILDERS)
 
 
 @pytest.mark.parametrize("recording", RECORDINGS, ids=lambda recording: recording.title)
@@ -55,8 +59,14 @@ def test_drop_in_reproduces_the_recording(recording, backend, device):
 
 @pytest.mark.parametrize("recording", OF_STAND_INS, ids=lambda recording: recording.title)
 def test_stand_in_reproduces_the_recording_before_and_after_conversion(recording):
-    build = ORIGINALS[recording.name][0]
+    build = BUILDERS[recording.name]
     recording.replay(build(**recording.kwargs))
     converted = cn.convert(build(**recording.kwargs), strict=True)
     assert is_drop_in(converted)
     recording.replay(converted)
+
+
+def test_circular_instance_norm_reproduces_merlin(backend, device):
+    recording = copy.copy(BY_TITLE["merlin_instance"])
+    recording.name = "complextorch"  # which is called in the same way
+    recording.replay(cn.ComplexInstanceNorm2d(3, circular=True), device)

@@ -59,7 +59,7 @@ def test_backward_of_float32_needs_no_float64():
 @pytest.mark.parametrize("batch_statistics", [True, False])
 def test_device_without_float64_never_gets_any(batch_statistics, monkeypatch):
     monkeypatch.setattr(precision, "has_float64", lambda device: False)
-    with FakeTensorMode(), torch.device("cuda"), torch.no_grad(), Float64Log() as log:
+    with FakeTensorMode(), torch.device("meta"), torch.no_grad(), Float64Log() as log:
         x, matrix, vector = (torch.empty(4, 3, 20),) * 2, torch.empty(3, 2, 2), torch.empty(3, 2)
         settings = Settings(0, 1, batch_statistics, 1e-5)
         call = Call(x, settings, (matrix,), (vector,), (), (vector,), (matrix,))
@@ -68,7 +68,7 @@ def test_device_without_float64_never_gets_any(batch_statistics, monkeypatch):
         gradients = layer.backward(
             BackwardCall(x, settings, needs, statistics, (matrix,), (vector,), (), x)
         )
-    assert {t.device.type for t in output + gradients.input + gradients.weight} == {"cuda"}
+    assert {t.device.type for t in output + gradients.input + gradients.weight} == {"meta"}
     assert {t.device.type for t in log.tensors} == {"cpu"}
 
 

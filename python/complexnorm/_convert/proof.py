@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._drop_ins.base import BaseDropIn
 from .._drop_ins.styles import HALVES_ALONG, STACKED_ALONG
+from .._drop_ins.two_norms import TwoNormsDropIn
 from .._layers.base import statistics_dtype
 from .._layers.tracking import TrackingNorm
 from .._libraries.table import LIBRARIES
@@ -107,10 +108,26 @@ def _prove(original: nn.Module, candidate: BaseDropIn) -> None:
         except CannotRun as error:
             errors.append(str(error))
             continue
+        if isinstance(candidate, TwoNormsDropIn):
+            _check_parts_are_stacked(original, candidate, ndim)
         for trial in trials[1:]:
             _compare(original, candidate, ndim, trial)
     if len(errors) == len(ndims):
         raise CannotRun(errors[0])
+
+
+def _check_parts_are_stacked(original: nn.Module, candidate: BaseDropIn, ndim: int) -> None:
+    """Norms that take any number of axes cannot tell a stack of two from halves of length one."""
+    axis = {**STACKED_ALONG, "last": -1}.get(candidate._form)
+    if axis is None:
+        return
+    x = torch.stack([torch.randn(_shape(candidate, ndim))] * 4, axis)
+    try:
+        takes_halves = _blank_copy(original).float()(x).shape == x.shape
+    except Exception:
+        return
+    if takes_halves:
+        raise Refusal(f"it takes its parts as the halves of axis {axis}, which no drop-in does")
 
 
 def _ndims(original: nn.Module, candidate: BaseDropIn) -> tuple[int, ...]:
@@ -122,8 +139,9 @@ def _ndims(original: nn.Module, candidate: BaseDropIn) -> tuple[int, ...]:
     # A layer that is named for one number of axes may compute nonsense with others.
     suffix = re.search(r"([123])d$", type(original).__name__.lower())
     ndims = {"1": (2, 3), "2": (4,), "3": (5,)}[suffix[1]] if suffix else (4, 2, 3, 5)
-    # With two axes a group may have so few values that the original gives mostly rounding.
-    return tuple(ndim for ndim in ndims if ndim > 2 or kind != "group")
+    # With two axes these have so few values in a set that the original gives mostly rounding.
+    has_tiny_sets = kind == "group" or (kind == "instance" and not candidate.center)
+    return tuple(ndim for ndim in ndims if ndim > 2 or not has_tiny_sets)
 
 
 def _compare(original: nn.Module, candidate: BaseDropIn, ndim: int, trial: Trial) -> None:

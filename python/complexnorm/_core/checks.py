@@ -132,9 +132,17 @@ def check_form(input: Input, layout: str | None) -> tuple[Tensors, int, int]:
 
 
 def check_channels(
-    input: Tensors, layout: int, ndim: int, channel_dim: int, expected: int | None = None
+    input: Tensors,
+    layout: int,
+    ndim: int,
+    channel_dim: int,
+    expected: int | None = None,
+    name: str = "",
 ) -> int:
-    """Takes what `check_form` returns, and returns the number of complex channels."""
+    """Takes what `check_form` returns, and returns the number of complex channels.
+
+    `name` is that of the argument which gave the `expected` number.
+    """
     x = input[0]
     if ndim < 2:
         raise ValueError(f"input must have a batch and a channel axis, got {_describe(x)}")
@@ -147,8 +155,8 @@ def check_channels(
         channels //= 2
     if expected is not None and channels != expected:
         raise ValueError(
-            f"input must have {expected} complex channels on axis {channel_dim}, got {channels} in "
-            f"shape {tuple(x.shape)}"
+            f"input must have {name and name + '='}{expected} complex channels on axis "
+            f"{channel_dim}, got {channels} in shape {tuple(x.shape)}"
         )
     return channels
 

@@ -135,7 +135,7 @@ class ComplexBatchNorm(NativeNorm, TrackingNorm):
         tensors, layout, ndim = check_form(input, self.layout)
         if ranks is not None:
             check_ndim(ndim, ranks)
-        check_channels(tensors, layout, ndim, channel_dim, self.num_features)
+        check_channels(tensors, layout, ndim, channel_dim, self.num_features, "num_features")
         return self._run(self._describe(tensors, layout, channel_dim % ndim))
 
     _forward = forward

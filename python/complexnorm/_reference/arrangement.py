@@ -88,13 +88,13 @@ class Arrangement:
 
     def spread(self, state: Tensor) -> Tensor:
         """From (C, ...) to the shape that broadcasts over the samples, with its axes reversed."""
-        reverse = state.permute(*range(state.ndim - 1, -1, -1))
+        reverse = state.permute(list(range(state.ndim))[::-1])
         return reverse.reshape(*reverse.shape[:-1], *self._channel_shape)
 
     def gathered(self, values: Tensor) -> Tensor:
         """The way back from `spread`."""
         flat = values.flatten(-len(self._channel_shape))
-        return flat.permute(*range(flat.ndim - 1, -1, -1))
+        return flat.permute(list(range(flat.ndim))[::-1])
 
     def sum_of_squares(self, planar: Tensor) -> Tensor:
         """Over each set."""

@@ -52,7 +52,7 @@ void Buffer::write(const double* values) {
 }
 
 Values Buffer::read() {
-  Values values(2 * geometry_.channels * geometry_.samples_per_channel());
+  Values values(2 * geometry_.channels * geometry_.samples_per_cell());
   double* next = values.data();
   for_each_scalar([&](auto x) { *next++ = to_double(x); });
   return values;

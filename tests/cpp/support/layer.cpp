@@ -91,9 +91,9 @@ BackwardJob Layer::backward_job() {
     job.saved_is_output = settings.in_place;
   }
   if (wanted.input) job.grad_input = grad_input_.view();
-  job.grad_weight = array(per_channel_["grad_weight"], 4, wanted.weight);
-  job.grad_bias = array(per_channel_["grad_bias"], 2, wanted.bias);
-  job.grad_slope = array(per_channel_["grad_slope"], 1, wanted.slope);
+  job.gradients.weight = array(per_channel_["grad_weight"], 4, wanted.weight);
+  job.gradients.bias = array(per_channel_["grad_bias"], 2, wanted.bias);
+  job.gradients.slope = array(per_channel_["grad_slope"], 1, wanted.slope);
   return job;
 }
 
@@ -143,7 +143,7 @@ Results synchronised_step(const Problem& problem, const Machine& machine,
   Results total;
   for (Layer& layer : layers) {
     BackwardJob apply = layer.backward_job();
-    apply.grad_weight = apply.grad_bias = apply.grad_slope = {};
+    apply.gradients = {};
     apply.all_sums = all_sums.data();
     machine.run(apply);
     combine(total, layer.results());

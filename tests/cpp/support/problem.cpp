@@ -115,9 +115,9 @@ std::ostream& operator<<(std::ostream& out, const Problem& problem) {
              << (problem.format.interleaved ? "interleaved " : "split ")
              << dtypes[int(problem.format.dtype)] << ", " << activations[int(activation)]
              << ", in_place " << in_place << ", batch_statistics " << mode.batch_statistics
-             << ", whiten " << mode.whiten << ", correction " << mode.correction << ", affine "
-             << affine << ", gradients " << wanted.input << wanted.weight << wanted.bias
-             << wanted.slope;
+             << ", statistic " << int(mode.statistic) << ", correction " << mode.correction
+             << ", affine " << affine << ", gradients " << wanted.input << wanted.weight
+             << wanted.bias << wanted.slope;
 }
 
 std::string first_error(const Problem& problem, const Results& results) {

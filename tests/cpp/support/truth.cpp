@@ -94,7 +94,9 @@ class Channel {
   }
 
  private:
-  Matrix masked(Matrix m) const { return mode_.whiten ? m : Matrix{m.a, 0, 0, m.d}; }
+  Matrix masked(Matrix m) const {
+    return mode_.statistic == Statistic::kWhiten ? m : Matrix{m.a, 0, 0, m.d};
+  }
   Column centred(int64_t i) const { return column_at(problem_.input, i) - mean_; }
 
   Matrix measure_batch() {

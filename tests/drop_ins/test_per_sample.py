@@ -1,0 +1,228 @@
+"""The drop-ins for group, instance, layer and RMS norms, built by name or by `convert`."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torchcvnn.nn
+from torch import nn
+
+import complexnorm as cn
+from tests.support.watchers import LoggingDispatchMode
+
+from .originals import assert_matches, assert_same_function, call, is_drop_in, randomize, sample
+from .per_sample_originals import SHAPE, drop_in, every_per_sample_library, original
+
+
+def runs_on_the_kernels(run):
+    with LoggingDispatchMode() as mode:
+        run()
+    return torch.ops.complexnorm._normalize.default in mode.ops
+
+
+@every_per_sample_library
+def test_it_starts_as_its_original_and_checkpoints_go_both_ways(name, backend):
+    ours, theirs = drop_in(name), original(name)
+    assert isinstance(ours, cn.ComplexNorm)
+    assert_matches(ours.state_dict(), theirs.state_dict())
+    for source, target in ((theirs, ours), (ours, theirs)):
+        target.load_state_dict(randomize(source).state_dict())
+        assert_same_function(ours, theirs, name, SHAPE)
+    ours.reset_parameters()
+    assert_matches(ours.state_dict(), original(name).state_dict())
+
+
+OPTIONS = [
+    ("complextorch_layer", {"normalized_shape": [5, 6], "eps": 0.1}),
+    ("complextorch_layer", {"elementwise_affine": False}),
+    ("complextorch_group", {"affine": False, "num_groups": 4}),
+    ("complextorch_rms", {"elementwise_affine": False}),
+    ("speechbrain_layer", {"center": False}),
+    ("speechbrain_layer", {"scale": False}),
+    ("complexnn_layer", {"elementwise_affine": False}),
+    ("complexnn_layer", {"num_features": (5, 6)}),
+    ("d2former_instance", {"affine": False}),
+    ("ifairy_rms", {"eps": 0.5}),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*OPTIONS, *{n: (n, {}) for n, _ in OPTIONS}.values()], ids=str
+)
+def test_every_option_is_built_converted_and_made_plain(name, options):
+    theirs, ours = randomize(original(name, **options)), drop_in(name, **options)
+    ours.load_state_dict(theirs.state_dict())
+    model = nn.Sequential(copy.deepcopy(theirs))
+    parameters = list(model.parameters())
+    (converted,) = cn.convert(model, strict=True)
+    assert converted._library == name
+    assert list(map(id, converted.parameters())) == list(map(id, parameters))
+    for layer in (ours, converted):
+        assert_same_function(layer, theirs, name, SHAPE)
+        z = sample(SHAPE)
+        assert_matches(call(cn.for_inference(layer), name, z), call(theirs, name, z))
+
+
+@every_per_sample_library
+def test_it_runs_on_the_kernels_compiles_and_pickles(name):
+    torch.compiler.reset()
+    layer, z = randomize(drop_in(name)), sample(SHAPE)
+    assert runs_on_the_kernels(lambda: call(layer, name, z))
+    torch.save(layer, file := io.BytesIO())
+    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    twin.compile(backend="aot_eager", fullgraph=True)
+    assert_same_function(twin, layer, name, SHAPE)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (3, 1, 8), (1, 8)])
+def test_speechbrain_gives_its_bias_for_one_value_in_each_set(shape, backend):
+    layer = randomize(drop_in("speechbrain_layer"))
+    assert torch.equal(layer(torch.randn(shape)), layer.beta.expand(shape))
+
+
+def test_ifairy_keeps_its_name_for_eps_and_survives_float16():
+    layer, parts = drop_in("ifairy_rms").half(), 300 * torch.randn(2, 5, 6).half()
+    assert torch.stack(layer(*parts)).float().square().sum(0).mean().item() == pytest.approx(
+        1, 1e-2
+    )
+    layer.variance_epsilon = 1e12
+    assert torch.stack(layer(*parts)).abs().max() < 1e-2
+
+
+def stacked(axis):
+    return lambda f, g, x: torch.stack((f(x.select(axis, 0)), g(x.select(axis, 1))), axis)
+
+
+def halves(axis):
+    return lambda f, g, x: torch.cat((f(x.chunk(2, axis)[0]), g(x.chunk(2, axis)[1])), axis)
+
+
+# How the two norms are applied, and how (re, im) becomes the argument.
+STYLES = {
+    "complex": (lambda f, g, x: torch.complex(f(x.real), g(x.imag)), torch.complex),
+    "swapped": (lambda f, g, x: torch.complex(g(x.real), f(x.imag)), torch.complex),
+    "last": (stacked(-1), lambda *parts: torch.stack(parts, -1)),
+    "axis 1": (stacked(1), lambda *parts: torch.stack(parts, 1)),
+    "axis 2": (stacked(2), lambda *parts: torch.stack(parts, 2)),
+    "batch halves": (halves(0), lambda *parts: torch.cat(parts)),
+    "channel halves": (halves(1), lambda *parts: torch.cat(parts, 1)),
+}
+REAL_NORMS = {
+    "layer": lambda: nn.LayerNorm(6, bias=False),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "instance": lambda: nn.InstanceNorm2d(4, affine=True),
+}
+
+
+class TwoNorms(nn.Module):
+    def __init__(self, make, apply):
+        super().__init__()
+        self.first, self.second, self.how = make(), make(), apply
+
+    def forward(self, x):
+        return self.how(self.first, self.second, x)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("kind", REAL_NORMS)
+def test_convert_finds_two_real_norms_by_what_they_do(kind, style):
+    apply, join = STYLES[style]
+    theirs = randomize(TwoNorms(REAL_NORMS[kind], apply))
+    ours, x = cn.convert(theirs), join(*torch.randn(2, *SHAPE))
+    assert is_drop_in(ours)
+    assert ours.first is theirs.first
+    assert runs_on_the_kernels(lambda: ours(x))
+    assert_matches(ours(x), theirs(x))
+    assert ours(x).is_contiguous()
+
+
+class Doubling(nn.LayerNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (torchcvnn.nn.LayerNorm(6), "over all leading axes"),
+        (torchcvnn.nn.RMSNorm(6), "over all leading axes"),
+        (TwoNorms(lambda: Doubling(6), STYLES["complex"][0]), "subclasses"),
+        (
+            TwoNorms(lambda: nn.InstanceNorm2d(4, track_running_stats=True), STYLES["last"][0]),
+            "running",
+        ),
+        (TwoNorms(REAL_NORMS["layer"], lambda f, g, x: g(f(x))), "on a probe"),
+        (TwoNorms(REAL_NORMS["group"], halves(2)), "probe"),
+    ],
+)
+def test_what_computes_something_else_is_left_alone_even_under_strict(layer, reason, capsys):
+    assert cn.convert(layer, strict=True, verbose=True) is layer
+    table = capsys.readouterr().out
+    assert "left alone" in table
+    assert reason in table
+
+
+def test_real_networks_hold_nothing_that_resembles_a_complex_norm(capsys):
+    model = nn.Sequential(
+        nn.LayerNorm(4),
+        nn.RMSNorm(4),
+        nn.GroupNorm(2, 4, affine=False),
+        nn.TransformerEncoderLayer(4, 2),
+    )
+    cn.convert(model, verbose=True)
+    assert "found no complex norm" in capsys.readouterr().out
+
+
+def hook(layer):
+    layer.in_i.register_forward_hook(lambda module, arguments, y: 2 * y)
+
+
+def reconfigure(layer):
+    layer.in_r.eps = 0.5
+
+
+def replace(layer):
+    layer.in_i = nn.Identity()
+
+
+@pytest.mark.parametrize("change", [hook, reconfigure, replace])
+def test_changed_child_is_called(change):
+    ours, theirs = drop_in("d2former_instance"), original("d2former_instance")
+    change(ours), change(theirs)
+    assert_same_function(ours, theirs, "d2former_instance", SHAPE)
+
+
+def test_unusual_input_gets_the_childrens_own_result_or_error():
+    ours, theirs = drop_in("d2former_instance"), original("d2former_instance")
+    assert_matches(ours(x := torch.randn(4, 5, 6, 2)), theirs(x))
+    with pytest.raises(ValueError, match="more than 1 spatial element"):
+        ours(torch.randn(3, 4, 1, 1, 2))
+
+
+def test_two_layer_norms_of_two_arguments_may_get_different_shapes():
+    class QueryAndKey(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = nn.LayerNorm(6), nn.LayerNorm(6)
+
+        def forward(self, q, k):
+            return self.q(q), self.k(k)
+
+    theirs, arguments = randomize(QueryAndKey()), (torch.randn(2, 6), torch.randn(5, 6))
+    torch.testing.assert_close(cn.convert(theirs)(*arguments), theirs(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("name", "note"), [("d2former_instance", "fused with"), ("complexnn_layer", "no activation")]
+)
+def test_example_fuses_the_activation_after_all_but_a_layer_norm(name, note, capsys):
+    class OnParts(nn.Module):
+        def forward(self, x):
+            return torch.complex(x.real.relu(), x.imag.relu()) if x.is_complex() else x.relu()
+
+    x = torch.randn(*SHAPE, 2) if name == "d2former_instance" else sample(SHAPE)
+    model = nn.Sequential(randomize(original(name)), OnParts())
+    expected = model(x)
+    assert_matches(cn.convert(model, example=(x,), verbose=True)(x), expected)
+    assert note in capsys.readouterr().out

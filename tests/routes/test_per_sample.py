@@ -1,0 +1,141 @@
+"""Group, instance, layer and RMS norm give eager mode's results on every route."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import complexnorm as cn
+from tests.support import oracle
+from tests.support.forms import FORMS, to_complex
+from tests.support.per_sample_layers import LAYERS, build, every_per_sample_layer, exact, sample
+from tests.support.watchers import assert_as_in_eager_mode, needs_torchscript
+
+from .test_export import BATCH, our_ops_in
+from .test_watchers import every_watcher
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
+)
+
+
+def assert_trains_as_defined(model, layer, name, z):
+    y, expected = model(z.requires_grad_()), exact(name, layer, z)
+    oracle.assert_close(y, expected)
+    g = oracle.sample(z.shape, z.device, seed=1)
+    found = torch.autograd.grad(y, (z, *model.parameters(recurse=False)), g)
+    truth = torch.autograd.grad(expected, (z, *layer.parameters(recurse=False)), g.cpu())
+    for ours, value in zip(found, truth, strict=True):
+        oracle.assert_close(ours, value, slack=4)
+
+
+@every_watcher
+@pytest.mark.parametrize(
+    ("name", "form"), [("split group", "halves"), ("layer", "complex"), ("rms", "pair")]
+)
+def test_watcher_changes_nothing(name, form, watcher, device):
+    layer = build(name, form, device=device)
+    assert_as_in_eager_mode(watcher, layer, sample(name, form, device=device)[1])
+
+
+@every_per_sample_layer
+def test_one_compiled_graph_serves_every_batch_size(name, device, backend):
+    torch.compiler.reset()
+    layer = build(name, device=device)
+    layer.compile(backend="aot_eager", fullgraph=True)
+    for batch in (2, 7):
+        z, _ = sample(name, batch=batch, device=device)
+        torch._dynamo.mark_dynamic(z, 0)
+        with torch.compiler.set_stance("default" if batch == 2 else "fail_on_recompile"):
+            assert_trains_as_defined(layer, layer, name, z)
+
+
+def test_inductor_compiles_all_of_them_around_the_kernels(device):
+    torch.compiler.reset()
+    model = nn.Sequential(*(build(name, "last", device=device) for name in LAYERS))
+    compiled = lambda model, x: torch.compile(model, fullgraph=True)(x)  # noqa: E731
+    assert_as_in_eager_mode(compiled, model, sample("group", "last", device=device)[1])
+
+
+@every_per_sample_layer
+def test_exported_program_holds_only_torchs_operations(name):
+    layer = build(name)
+    program = torch.export.export(layer, (sample(name)[0],), dynamic_shapes=({0: BATCH},))
+    assert not our_ops_in(program)
+    assert_trains_as_defined(program.module(), layer, name, sample(name, batch=7)[0])
+
+
+def test_exported_circular_batch_norm_is_not_taken_for_a_split_one():
+    layer, z = oracle.randomize(cn.ComplexBatchNorm(3, circular=True)), oracle.sample((4, 3, 5))
+    oracle.assert_close(torch.export.export(layer, (z,)).module()(z), oracle.layer_output(layer, z))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_file_has_standard_operators_and_a_dynamic_batch(dynamo, plain, tmp_path):
+    model = nn.Sequential(
+        *(build(name, "last") for name in ("split group", "instance", "layer", "rms"))
+    ).eval()
+    dynamic = {"dynamic_shapes": ({0: BATCH},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    exported, path = cn.for_inference(model) if plain else model, tmp_path / "model.onnx"
+    example = sample("group", "last")[1]
+    torch.onnx.export(exported, (example,), path, input_names=["x"], dynamo=dynamo, **dynamic)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    x = sample("group", "last", batch=7)[1]
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    oracle.assert_close(torch.from_numpy(y), model(x), slack=4)
+
+
+@every_per_sample_layer
+def test_per_sample_gradients_by_vmap(name):
+    layer, (z, _) = build(name), sample(name, batch=3)
+    parameters = dict(layer.named_parameters())
+
+    def loss(parameters, entry):
+        return torch.func.functional_call(layer, parameters, entry[None]).real.sin().sum()
+
+    found = torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(parameters, z)
+    entry = z[1].clone().requires_grad_()
+    expected = torch.autograd.grad(loss(parameters, entry), (*parameters.values(), entry))
+    for ours, value in zip((*found[0].values(), found[1]), expected, strict=True):
+        oracle.assert_close(ours[1], value, slack=4)
+
+
+@pytest.mark.parametrize("name", ["group", "circular layer", "rms"])
+def test_forward_ad_second_derivatives_and_batched_gradients(name, backend):
+    layer, x = build(name, "last").double(), sample(name, "last")[1].double().requires_grad_()
+    assert torch.autograd.gradcheck(
+        layer, x, fast_mode=True, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(layer, x, fast_mode=True)
+
+
+@every_per_sample_layer
+@pytest.mark.parametrize("form", FORMS)
+def test_for_inference_has_nothing_of_ours_and_fx_traces_through_it(name, form):
+    layer, (z, x) = build(name, form), sample(name, form)
+    plain = cn.for_inference(nn.Sequential(layer))
+    assert not any(isinstance(module, cn.ComplexNorm) for module in plain.modules())
+    for model in (plain,) if form == "pair" else (plain, torch.fx.symbolic_trace(plain)):
+        oracle.assert_close(to_complex(model(x), form, LAYERS[name][1].dim), exact(name, layer, z))
+
+
+@needs_torchscript
+@every_per_sample_layer
+def test_for_inference_can_be_scripted(name):
+    layer, (_, x) = build(name, "halves"), sample(name, "halves")
+    oracle.assert_close(torch.jit.script(cn.for_inference(nn.Sequential(layer)))(x), layer(x))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2), nn.PReLU(4)], ids=str)
+@pytest.mark.parametrize("name", ["group", "instance"])
+def test_convert_fuses_the_activation_that_follows(name, activation, capsys):
+    class OnParts(nn.Sequential):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, (_, x) = OnParts(build(name, "last"), activation), sample(name, "last")
+    fused = lambda model, x: cn.convert(model, example=(x,), verbose=True)(x)  # noqa: E731
+    assert_as_in_eager_mode(fused, model, x)
+    assert "fused with" in capsys.readouterr().out
