@@ -2,13 +2,13 @@
 
 python examples/denoise.py                        on a synthetic voice
 python examples/denoise.py --data recordings/     on your own clean speech
+python examples/denoise.py --norm group           with group norm in the place of batch norm
 torchrun --nproc-per-node 2 examples/denoise.py   with statistics shared between processes
 """
 
 import argparse
 import math
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,9 @@ import complexnorm as cn
 from audio import RATE, DataError, Wave, hold_out, read_recordings
 from evaluation import report
 from launch import Worker, join_workers
+from options import parse_with_run_options
 from synthesis import noise, utterances
-from unet import ComplexUNet
+from unet import NORMS, ComplexUNet
 
 STEPS = 800
 BATCH_SIZE = 8  # over all processes
@@ -39,18 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="wav or flac files; the last by name is held out"
     )
-    parser.add_argument("--steps", type=int, default=STEPS, help="default: %(default)s")
-    parser.add_argument("--out", type=Path, default="out", metavar="DIR", help="default: out/")
-    arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error(f"--steps must be at least 1, got {arguments.steps}")
-    # Find out now, and not after training, whether the results can be written.
-    try:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=arguments.out).close()
-    except OSError as error:
-        parser.error(f"--out: cannot write to the folder {arguments.out} ({error.strerror})")
-    return arguments
+    parser.add_argument("--norm", choices=NORMS, default="batch", help="default: %(default)s")
+    return parse_with_run_options(parser, STEPS)
 
 
 def draw_batch(speech: Wave, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -99,10 +90,10 @@ def denoise(model: nn.Module, noisy: Wave, device: torch.device) -> Wave:
     return denoised[0].cpu().numpy()
 
 
-def run(recordings: list[Wave], steps: int, out: Path, worker: Worker) -> None:
+def run(recordings: list[Wave], norm: str, steps: int, out: Path, worker: Worker) -> None:
     speech, held_out = hold_out(recordings)
     torch.manual_seed(0)
-    model: nn.Module = ComplexUNet().to(worker.device)
+    model: nn.Module = ComplexUNet(NORMS[norm]).to(worker.device)
     if worker.world_size > 1:
         model = cn.convert_sync_batchnorm(model)
 
@@ -133,7 +124,7 @@ def main() -> int:
         except DataError as error:
             warn(f"error: {error}")
             return 1
-        run(recordings, arguments.steps, arguments.out, worker)
+        run(recordings, arguments.norm, arguments.steps, arguments.out, worker)
     return 0
 
 

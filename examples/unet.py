@@ -15,6 +15,7 @@ import complexnorm as cn
 
 FFT_SIZE = 512
 HOP = 256
+GROUPS = 4
 
 # Each level takes 2n + 1 frequency bins to n + 1 and back, and keeps every frame.
 KERNEL = (5, 3)
@@ -25,6 +26,20 @@ PADDING = (2, 1)
 def fused_norm(channels: int) -> nn.Module:
     """Batch norm and LeakyReLU as one layer, which overwrites the convolution's output."""
     return cn.ComplexBatchNorm2d(channels, layout="halves", activation=nn.LeakyReLU(), inplace=True)
+
+
+def group_norm(channels: int) -> nn.Module:
+    """It needs no running statistics, and works as well with a batch of one."""
+    return cn.ComplexGroupNorm(GROUPS, channels, layout="halves", activation=nn.LeakyReLU())
+
+
+def instance_norm(channels: int) -> nn.Module:
+    return cn.ComplexInstanceNorm2d(
+        channels, affine=True, layout="halves", activation=nn.LeakyReLU()
+    )
+
+
+NORMS = {"batch": fused_norm, "group": group_norm, "instance": instance_norm}
 
 
 def stft(waves: Tensor) -> Tensor:

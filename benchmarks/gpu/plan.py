@@ -19,7 +19,7 @@ _MORE_CASES = (
     replace(_GIGABYTE, name="1 GB, channels last", channels_last=True),
     Case("1 GB, bfloat16", (64, 32, 256, 512), form="halves", dtype=torch.bfloat16),
 )
-CASES = {**cases.CASES, **{case.name: case for case in _MORE_CASES}}
+CASES = {**cases.CASES, **cases.PER_SAMPLE_CASES, **{case.name: case for case in _MORE_CASES}}
 
 COPY, REAL, OURS, FUSED, FALLBACK = "copy", "real", "ours", "ours with PReLU", "fallback"
 _ONLY_FOR = {FUSED: ("medium", "1 GB"), FALLBACK: ("small", "medium", "large")}
@@ -51,4 +51,5 @@ def case_for(name: str, device: torch.device) -> Case:
     case = CASES[name]
     if device.type == "cuda":
         return case
-    return replace(case, shape=tuple(min(size, 9) for size in case.shape))
+    shape = tuple(min(size, 9) for size in case.shape)
+    return replace(case, shape=shape, groups=9 if case.groups == case.channels else 3)

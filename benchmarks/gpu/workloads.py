@@ -77,8 +77,10 @@ class _Training:
         self.input_bytes = self.steps * 2 * case.nbytes
         self.implementation = ""
         form, x, g = self.contender.form, case.sample(device), case.sample(device)
-        self.inputs = [tuple(t.requires_grad_() for t in pack(x, form)) for _ in range(self.steps)]
-        self.grads = [pack(g, form) for _ in range(self.steps)]
+        self.inputs = [
+            tuple(t.requires_grad_() for t in pack(x, form, case.dim)) for _ in range(self.steps)
+        ]
+        self.grads = [pack(g, form, case.dim) for _ in range(self.steps)]
 
     def run(self) -> list[Tensor]:
         layer = self.contender.layer
@@ -94,18 +96,19 @@ class _Training:
         return results
 
     def check(self, results: list[Tensor]) -> None:
-        """Compares the last step with float64, a few channels at a time."""
-        count = len(self.inputs[-1])
-        x, g = _parts(self.inputs[-1]), _parts(self.grads[-1])
-        y, dx = _parts(tuple(results[-2 * count : -count])), _parts(tuple(results[-count:]))
-        tolerance = 2e-3 + 2 * torch.finfo(self.case.dtype).eps
-        width = max(1, self.case.channels * _CHECKED_BYTES // self.case.nbytes)
-        for first in range(0, self.case.channels, width):
-            channels = slice(first, first + width)
-            exact = self._exact(_exactly(x, channels), _exactly(g, channels))
+        """Compares the last step with float64, a few channels or entries of the batch at a time."""
+        case, count = self.case, len(self.inputs[-1])
+        last = self.inputs[-1], self.grads[-1], results[-2 * count : -count], results[-count:]
+        x, g, y, dx = (_parts(tuple(tensors), case.dim) for tensors in last)
+        tolerance = 2e-3 + 2 * torch.finfo(case.dtype).eps
+        axis = 1 if case.norm == "batch" else 0
+        width = max(1, case.shape[axis] * _CHECKED_BYTES // case.nbytes)
+        for first in range(0, case.shape[axis], width):
+            piece = (*[slice(None)] * axis, slice(first, first + width))
+            exact = self._exact(_exactly(x, piece), _exactly(g, piece))
             for name, found, expected in zip(("y", "dx"), (y, dx), exact, strict=True):
                 # The norm, since rounding may put single values on the other side of the PReLU.
-                difference = torch.stack(_exactly(found, channels)) / self.contender.gain - expected
+                difference = torch.stack(_exactly(found, piece)) / self.contender.gain - expected
                 error = float(difference.norm() / expected.norm())
                 if not error <= tolerance:
                     raise ArithmeticError(f"{name} is off by {error:.2g}")
@@ -116,6 +119,9 @@ class _Training:
         if self.contender.whitens:
             plain = contenders.plain(replace(self.case, shape=tuple(x[0].shape))).layer
             y = torch.stack(plain.to(leaf.device, leaf.dtype)(leaf.unbind()))
+        elif self.case.norm != "batch":
+            real, dim = contenders.real(self.case).layer.to(leaf.device, leaf.dtype), self.case.dim
+            y = torch.stack(real(torch.cat(leaf.unbind(), dim)).chunk(2, dim))
         else:
             axes = [1, *range(3, leaf.ndim)]
             variance, mean = torch.var_mean(leaf, axes, correction=0, keepdim=True)
@@ -125,14 +131,14 @@ class _Training:
         return y.detach(), torch.autograd.grad(y, leaf, torch.stack(g))[0]
 
 
-def _parts(tensors: tuple[Tensor, ...]) -> Pair:
+def _parts(tensors: tuple[Tensor, ...], dim: int) -> Pair:
     """Views of the real and imaginary parts of any form."""
     first = tensors[0].detach()
     if first.is_complex():
         return first.real, first.imag
-    re, im = (first, tensors[1].detach()) if len(tensors) == 2 else first.chunk(2, 1)
+    re, im = (first, tensors[1].detach()) if len(tensors) == 2 else first.chunk(2, dim)
     return re, im
 
 
-def _exactly(parts: Pair, channels: slice) -> Pair:
-    return parts[0][:, channels].double(), parts[1][:, channels].double()
+def _exactly(parts: Pair, piece: tuple[slice, ...]) -> Pair:
+    return parts[0][piece].double(), parts[1][piece].double()

@@ -1,6 +1,7 @@
 // The boundary between the portable driver and the loops that are compiled per instruction set.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/jobs.h"
@@ -80,6 +81,13 @@ struct Kernels {
 // The widest block of the row kernels. Its parameters and their gradients should stay in L1.
 constexpr int64_t kMaxRowPiece = 512;
 
+// The rows of a chunk: as many as float32 can sum down a column.
+constexpr int64_t kChunkRows = kTermsPerFlush;
+
+// A chunk's maps have this for a number, so that the finish phase stores its lanes as they are.
+template <class Real>
+using PerRow = std::array<Real, kChunkRows>;
+
 // Layer norm's loops take a block in planes order, in which each row passes for a channel.
 //
 // A table has six numbers for each of the block's columns, in the order of an Affine. Its layout is
@@ -90,19 +98,19 @@ struct RowKernels {
   int (*lane_of)(int sample);
 
   void (*moments)(const Block&, const View& x, Moments*);
-  void (*forward)(const Block&, const Centring<Real>*, const Real* parameters, const View& x,
-                  const View& y);
+  void (*forward)(const Block&, const Centring<PerRow<Real>>&, const Real* parameters,
+                  const View& x, const View& y);
   // It sets each row's sums and adds to the table of the columns' sums. Either may be null.
-  void (*gradient_sums)(const Block&, const Centring<Real>*, const Real* parameters, const View& g,
-                        const View& x, AffineGradients* of_rows, double* of_columns);
-  void (*backward)(const Block&, const RowBackwardMap<Real>*, const Real* parameters, const View& g,
-                   const View& x, const View& dx);
+  void (*gradient_sums)(const Block&, const Centring<PerRow<Real>>&, const Real* parameters,
+                        const View& g, const View& x, AffineGradients* of_rows, double* of_columns);
+  void (*backward)(const Block&, const RowBackwardMap<PerRow<Real>>&, const Real* parameters,
+                   const View& g, const View& x, const View& dx);
 
   void (*finish_forward)(const RowForwardJob&, const Block&, const PartialSums<Moments>&,
-                         Centring<Real>*);
-  void (*prepare_backward)(const RowBackwardJob&, const Block&, Centring<Real>*);
+                         Centring<PerRow<Real>>&);
+  void (*prepare_backward)(const RowBackwardJob&, const Block&, Centring<PerRow<Real>>&);
   void (*finish_backward)(const RowBackwardJob&, const Block&, const PartialSums<AffineGradients>&,
-                          RowBackwardMap<Real>*);
+                          RowBackwardMap<PerRow<Real>>&);
 };
 
 struct InstructionSet {

@@ -19,8 +19,6 @@
 namespace complexnorm::cpu {
 namespace {
 
-// As many as float32 can sum down a column.
-constexpr int64_t kChunkRows = kTermsPerFlush;
 constexpr int64_t kMostTiles = 64;
 constexpr int64_t kNumbersPerColumn = 6;
 
@@ -146,7 +144,7 @@ void run_rows(const RowForwardJob& job, const RowKernels<Real>& kernels, const T
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       kernels.moments(tiling.block(chunk.index, i), x, sums + i * kChunkRows);
     });
-    Centring<Real> maps[kChunkRows];
+    Centring<PerRow<Real>> maps;
     kernels.finish_forward(job, tiling.block(chunk.index, 0), {sums, tiling.pieces, kChunkRows},
                            maps);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
@@ -191,7 +189,7 @@ void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const 
     double* const of_columns = memory + chunk.slot * slot_size;
     auto* const of_rows = reinterpret_cast<AffineGradients*>(of_columns + table_size);
     if (chunk.starts_tile) std::fill_n(of_columns, table_size, 0.0);
-    Centring<Real> centrings[kChunkRows];
+    Centring<PerRow<Real>> centrings;
     kernels.prepare_backward(job, tiling.block(chunk.index, 0), centrings);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       const Block block = tiling.block(chunk.index, i);
@@ -201,7 +199,7 @@ void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const 
                             job.gradients ? of_columns + at : nullptr);
     });
     if (!dx) return;
-    RowBackwardMap<Real> maps[kChunkRows];
+    RowBackwardMap<PerRow<Real>> maps;
     kernels.finish_backward(job, tiling.block(chunk.index, 0), {of_rows, tiling.pieces, kChunkRows},
                             maps);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {

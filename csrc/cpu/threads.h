@@ -38,9 +38,10 @@ struct ThreadPool {
 };
 
 // An output that is too large to stay in cache is not worth reading in before it is overwritten.
-// With an elementwise layer before and after ours, two threads gained from 12 MiB on.
+// With an elementwise layer before and after ours, two threads gained from 6 MiB on with
+// Zen 4, and from 12 MiB on with other processors.
 inline bool is_worth_streaming(const Geometry& geometry, const ThreadPool& pool) {
-  constexpr int64_t kLeastBytesPerThread = 6 << 20;
+  constexpr int64_t kLeastBytesPerThread = 4 << 20;
   return geometry.bytes() >= kLeastBytesPerThread * pool.threads;
 }
 

@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import contenders, memory
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, PER_SAMPLE_CASES
 
 
 def test_short_run_writes_table_json_and_chart(tmp_path):
@@ -28,6 +29,16 @@ def test_every_rival_passes_the_check_and_a_layer_that_does_not_whiten_fails_it(
         judge.checked_step(contenders.library(name, case.channels, rank=4))
     with pytest.raises(ArithmeticError):
         judge.checked_step(contenders.ours(case, whiten=False))
+
+
+@pytest.mark.parametrize("name", ["instance", "group", "layer", "rms"])
+def test_every_rival_of_a_per_sample_norm_passes_the_check(name):
+    case, cpu = PER_SAMPLE_CASES[name], torch.device("cpu")
+    case = replace(case, shape=(2, case.channels, 5, 6) if case.dim == 1 else (2, 3, 40))
+    judge = contenders.Judge(case, case.sample(cpu), case.sample(cpu))
+    others = [make() for make in contenders.other_libraries(case).values()]
+    for contender in (contenders.ours(case), contenders.real(case), *others):
+        judge.checked_step(contender)
 
 
 def test_in_place_saves_over_a_third_of_what_the_demo_keeps_for_backward(monkeypatch):

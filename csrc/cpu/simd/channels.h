@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <type_traits>
 #include <utility>
@@ -76,6 +77,21 @@ class AdjacentChannels {
     Real* const entries = reinterpret_cast<Real*>(records) + first * stride;
 #pragma GCC unroll 32
     for (size_t i = 0; i < fields.size(); ++i) scatter(entries + i, stride, fields[i], kLanes);
+  }
+
+  // Rounds to Real. The spare lanes are stored too, so the arrays must hold whole vectors.
+  template <template <class> class Record, class Real, size_t kSize>
+  CN_INLINE void store_side_by_side(Record<std::array<Real, kSize>>& arrays,
+                                    const Record<Number>& value) const {
+    static_assert(kSize % kCount == 0);
+    auto fields = bit_cast<Fields<Record, Number>>(value);
+    Real* const entries = reinterpret_cast<Real*>(&arrays) + first;
+#pragma GCC unroll 32
+    for (size_t i = 0; i < fields.size(); ++i) {
+      const auto rounded =
+          __builtin_convertvector(fields[i].v, Vector<Real, kCount * sizeof(Real)>);
+      memcpy(entries + i * kSize, &rounded, sizeof rounded);
+    }
   }
 
   int64_t first;

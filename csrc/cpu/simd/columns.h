@@ -27,9 +27,7 @@ struct Columns {
   static_assert(kReduceRows <= kTermsPerFlush);
 
   static CN_INLINE Operand operand(const View& view, const Block& block, int64_t height) {
-    const bool is_contiguous = view.outer_stride * block.row_step == block.width * Operand::kStep;
-    const int64_t rows = std::max(height, ceil_div(Operand::kSamplesAhead, block.width));
-    return {view, block, 0, {is_contiguous && !Operand::kPrefetchesContiguous ? 0 : rows, 0}};
+    return {view, block, 0, {std::max(height, ceil_div(Operand::kSamplesAhead, block.width)), 0}};
   }
 
   struct Strip {

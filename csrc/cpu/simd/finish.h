@@ -78,24 +78,24 @@ struct Finish {
 
   [[gnu::flatten]] static void rows_forward(const RowForwardJob& job, const Block& block,
                                             const PartialSums<Moments>& partial,
-                                            Centring<Real>* maps) {
+                                            Centring<PerRow<Real>>& maps) {
     for_each_vector(block.channels, [&](const Channels& r) {
-      r.store(maps, finish_forward<Real>(job, in_call(block, r), total(partial, r)));
+      r.store_side_by_side(maps, finish_forward<Real>(job, in_call(block, r), total(partial, r)));
     });
   }
 
   [[gnu::flatten]] static void prepare_rows_backward(const RowBackwardJob& job, const Block& block,
-                                                     Centring<Real>* maps) {
+                                                     Centring<PerRow<Real>>& maps) {
     for_each_vector(block.channels, [&](const Channels& r) {
-      r.store(maps, saved_centring<Real>(job, in_call(block, r)));
+      r.store_side_by_side(maps, saved_centring<Real>(job, in_call(block, r)));
     });
   }
 
   [[gnu::flatten]] static void rows_backward(const RowBackwardJob& job, const Block& block,
                                              const PartialSums<AffineGradients>& partial,
-                                             RowBackwardMap<Real>* maps) {
+                                             RowBackwardMap<PerRow<Real>>& maps) {
     for_each_vector(block.channels, [&](const Channels& r) {
-      r.store(maps, finish_backward<Real>(job, in_call(block, r), total(partial, r)));
+      r.store_side_by_side(maps, finish_backward<Real>(job, in_call(block, r), total(partial, r)));
     });
   }
 

@@ -34,22 +34,24 @@ struct Lanes {
   CN_INLINE Lanes operator-() const { return {-v}; }
   CN_INLINE Mask operator<(Lanes other) const { return v < other.v; }
   CN_INLINE Mask operator<=(Lanes other) const { return v <= other.v; }
-
-  // Pairwise, which keeps the chain of dependent additions short.
-  CN_INLINE T sum() const { return sum_halves<Isa::kBytes>(v); }
-
- private:
-  template <int kBytes>
-  static CN_INLINE T sum_halves(Vector<T, kBytes> whole) {
-    if constexpr (kBytes == 2 * sizeof(T)) {
-      return whole[0] + whole[1];
-    } else {
-      Vector<T, kBytes / 2> halves[2];
-      memcpy(halves, &whole, kBytes);
-      return sum_halves<kBytes / 2>(halves[0] + halves[1]);
-    }
-  }
 };
+
+template <int (*kSource)(int, int), int kWhich, class V, int... kLane>
+CN_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return {__builtin_shufflevector(a.v, b.v, kSource(kWhich, kLane)...)};
+#else
+  using Indices = decltype(a.v < b.v);
+  constexpr Indices kIndices{kSource(kWhich, kLane)...};
+  return {__builtin_shuffle(a.v, b.v, kIndices)};
+#endif
+}
+
+// Lane i of the result is lane kSource(kWhich, i) of a and b laid end to end.
+template <int (*kSource)(int, int), int kWhich, class V>
+CN_INLINE V shuffle(V a, V b) {
+  return shuffle<kSource, kWhich>(a, b, std::make_integer_sequence<int, V::kCount>{});
+}
 
 template <class Isa, class T>
 CN_INLINE Lanes<Isa, T> multiply_add(Lanes<Isa, T> a, Lanes<Isa, T> b, Lanes<Isa, T> c) {
@@ -118,7 +120,6 @@ struct WideLanes {
 
   CN_INLINE WideLanes operator+(const WideLanes& b) const { return {low + b.low, high + b.high}; }
   CN_INLINE WideLanes operator-(const WideLanes& b) const { return {low - b.low, high - b.high}; }
-  CN_INLINE double sum() const { return (low + high).sum(); }
 };
 
 template <class Isa>
@@ -188,9 +189,54 @@ CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
   return map_fields(in, [](typename V::Scalar field) { return V(field); });
 }
 
-template <template <class> class Struct, class V>
-CN_INLINE auto sum_lanes(const Struct<V>& in) {
-  return map_fields(in, [](const V& field) { return field.sum(); });
+// Sums several vectors pairwise and together, in half the operations that one at a time takes. Each
+// round adds the lanes that are kDistance apart, and puts the results of two vectors into one.
+template <class V>
+class JointSum {
+ public:
+  // The total of vectors[i] is the result's i-th scalar.
+  template <int kDistance = 1, size_t kVectors>
+  static CN_INLINE auto of(const std::array<V, kVectors>& vectors) {
+    if constexpr (kDistance == V::kCount) {
+      return vectors;
+    } else {
+      return of<2 * kDistance>(
+          round<kDistance>(vectors, std::make_index_sequence<(kVectors + 1) / 2>{}));
+    }
+  }
+
+ private:
+  template <int kDistance, size_t kVectors, size_t... kPair>
+  static CN_INLINE auto round(const std::array<V, kVectors>& in, std::index_sequence<kPair...>) {
+    return std::array<V, sizeof...(kPair)>{
+        fold<kDistance>(in[2 * kPair], in[std::min(2 * kPair + 1, kVectors - 1)])...};
+  }
+
+  template <int kDistance>
+  static CN_INLINE V fold(V a, V b) {
+    return shuffle<own, kDistance>(a, b) + shuffle<partner, kDistance>(a, b);
+  }
+
+  static CN_INLINE constexpr int own(int distance, int lane) {
+    return lane + (lane & distance ? V::kCount : 0);
+  }
+  static CN_INLINE constexpr int partner(int distance, int lane) {
+    return own(distance, lane) ^ distance;
+  }
+};
+
+template <template <class> class Struct, class Isa, class T>
+CN_INLINE Struct<T> sum_lanes(const Struct<Lanes<Isa, T>>& in) {
+  using V = Lanes<Isa, T>;
+  auto totals = JointSum<V>::of(bit_cast<Fields<Struct, V>>(in));
+  Struct<T> result;
+  memcpy(&result, &totals, sizeof result);
+  return result;
+}
+
+template <template <class> class Struct, class Isa>
+CN_INLINE Struct<double> sum_lanes(const Struct<WideLanes<Isa>>& in) {
+  return sum_lanes(map_fields(in, [](const WideLanes<Isa>& x) { return x.low + x.high; }));
 }
 
 template <class T, template <class> class Struct, class V>

@@ -90,35 +90,21 @@ struct Pairs {
   }
 
   static CN_INLINE Vec2<V> deinterleave(V first, V second) {
-    return {shuffle<deinterleaved, 0>(first, second, kLanes),
-            shuffle<deinterleaved, 1>(first, second, kLanes)};
+    return {shuffle<deinterleaved, 0>(first, second), shuffle<deinterleaved, 1>(first, second)};
   }
 
   template <int kVector>
   static CN_INLINE V interleave(const Vec2<V>& x) {
-    return shuffle<interleaved, kVector>(x.re, x.im, kLanes);
+    return shuffle<interleaved, kVector>(x.re, x.im);
   }
 
  private:
-  static constexpr std::make_integer_sequence<int, V::kCount> kLanes{};
-
   static CN_INLINE constexpr int deinterleaved(int part, int lane) {
     return 2 * sample_of(lane) + part;
   }
 
   static CN_INLINE constexpr int interleaved(int vector, int lane) {
     return lane % 2 * V::kCount + lane_of((vector * V::kCount + lane) / 2);
-  }
-
-  template <int (*kSource)(int, int), int kWhich, int... kLane>
-  static CN_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-    return {__builtin_shufflevector(a.v, b.v, kSource(kWhich, kLane)...)};
-#else
-    using Indices = decltype(a.v < b.v);
-    constexpr Indices kIndices{kSource(kWhich, kLane)...};
-    return {__builtin_shuffle(a.v, b.v, kIndices)};
-#endif
   }
 };
 
@@ -139,7 +125,7 @@ class Operand {
   static constexpr int kPack = V::kCount;
   static constexpr int kStep = kInterleaved ? 2 : 1;  // scalars from one sample to the next
   static constexpr bool kIs16Bit = Scalars::kIsShort;
-  static constexpr bool kPrefetchesContiguous = Isa::kPrefetchesContiguous;
+  static constexpr bool kPrefetchesAlongPlanes = Isa::kPrefetchesAlongPlanes;
 
   // The hardware's prefetchers stop at every page and row. On Zen 3, asking 2 KiB ahead saves a
   // fifth of the time on data that is not in cache; 1 KiB and 4 KiB both save a little less.

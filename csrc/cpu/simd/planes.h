@@ -20,7 +20,7 @@ struct Planes {
 
   static CN_INLINE Lookahead lookahead(const Block& block) {
     constexpr int64_t kAhead = Operand::kSamplesAhead;
-    if (block.width >= kAhead) return {0, Operand::kPrefetchesContiguous ? kAhead : 0};
+    if (block.width >= kAhead) return {0, Operand::kPrefetchesAlongPlanes ? kAhead : 0};
     const int64_t rows = ceil_div(kAhead, block.width);
     return {rows < block.rows ? rows : 0, 0};
   }

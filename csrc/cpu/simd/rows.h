@@ -34,13 +34,13 @@ struct Rows {
     }
   }
 
-  [[gnu::flatten]] static void forward(const Block& block, const Centring<Real>* maps,
+  [[gnu::flatten]] static void forward(const Block& block, const Centring<PerRow<Real>>& maps,
                                        const Real* parameters, const View& input,
                                        const View& output) {
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
       const Operand x(input, block, r, {}), y(output, block, r, kAhead);
-      Centring<V> map = broadcast<V>(maps[r]);
+      Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
         Vec2<V> z = whiten(map, x.load(0, column, count));
         y.store(0, column, count, evaluate(at(parameters, column), z), streams);
@@ -49,8 +49,23 @@ struct Rows {
     if (streams) Operand::end_streaming();
   }
 
+  // Adding up the lanes is four more terms at most. A row that is short enough even so needs no
+  // float64 before its end.
+  template <class Add>
+  static CN_INLINE void sum_along_row(const Block& block, AffineGradients& result, Add add) {
+    if (block.width > (kTermsPerFlush - 4) * kPack) {
+      result = Loops::template sum_in_short_runs<AffineGradientsOf>(block, add);
+      return;
+    }
+    AffineGradientsOf<V> sums{};
+    Loops::for_each_pack(
+        block, [&](int64_t row, int64_t column, auto count) { add(sums, row, column, count); });
+    const AffineGradientsOf<Real> total = sum_lanes(sums);
+    result = {cast<double>(total.weight), cast<double>(total.bias)};
+  }
+
   template <bool kOfRows, bool kOfColumns>
-  [[gnu::flatten]] static void sums(const Block& block, const Centring<Real>* maps,
+  [[gnu::flatten]] static void sums(const Block& block, const Centring<PerRow<Real>>& maps,
                                     const Real* parameters, const View& grad_output,
                                     const View& input, AffineGradients* of_rows,
                                     double* of_columns) {
@@ -59,41 +74,42 @@ struct Rows {
     std::fill_n(recent, packs, AffineGradientsOf<V>{});
     for (int64_t r = 0; r < block.channels; ++r) {
       const Operand gradient(grad_output, block, r, kAhead), x(input, block, r, kAhead);
-      Centring<V> map = broadcast<V>(maps[r]);
+      Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
       Vec2<V> padding = broadcast<V>(x.front());
-      const AffineGradients of_row = Loops::template sum_in_short_runs<AffineGradientsOf>(
-          block, [&](AffineGradientsOf<V>& along, int64_t, int64_t column, auto count) {
-            Vec2<V> g = gradient.load(0, column, count);
-            Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
-            if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
-            if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
-          });
-      if (kOfRows) of_rows[r] = of_row;
+      AffineGradients unwanted;
+      sum_along_row(block, kOfRows ? of_rows[r] : unwanted,
+                    [&](AffineGradientsOf<V>& along, int64_t, int64_t column, auto count) {
+                      Vec2<V> g = gradient.load(0, column, count);
+                      Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
+                      if (kOfRows)
+                        accumulate(along, through_weight(at(parameters, column).matrix, g), z);
+                      if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
+                    });
     }
     auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
     for (int64_t pack = 0; pack < packs; ++pack)
       table[pack] = merge(table[pack], widen(recent[pack]));
   }
 
-  // The block must not have more than kTermsPerFlush rows.
-  static void gradient_sums(const Block& block, const Centring<Real>* maps, const Real* parameters,
-                            const View& g, const View& x, AffineGradients* of_rows,
-                            double* of_columns) {
+  static void gradient_sums(const Block& block, const Centring<PerRow<Real>>& maps,
+                            const Real* parameters, const View& g, const View& x,
+                            AffineGradients* of_rows, double* of_columns) {
     const auto pass = !of_columns ? sums<true, false>
                       : of_rows   ? sums<true, true>
                                   : sums<false, true>;
     pass(block, maps, parameters, g, x, of_rows, of_columns);
   }
 
-  [[gnu::flatten]] static void backward(const Block& block, const RowBackwardMap<Real>* maps,
+  [[gnu::flatten]] static void backward(const Block& block,
+                                        const RowBackwardMap<PerRow<Real>>& maps,
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
       const Operand g(grad_output, block, r, {}), x(input, block, r, {});
       const Operand dx(grad_input, block, r, kAhead);
-      RowBackwardMap<V> map = broadcast<V>(maps[r]);
+      RowBackwardMap<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
         dx.store(0, column, count,
                  backward_sample(map, at(parameters, column).matrix, g.load(0, column, count),

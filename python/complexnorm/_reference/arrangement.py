@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.call import BATCH, GROUP, Settings, channels_of, complex_ndim
 from .._core.packing import Tensors
 from .algebra import may_overwrite
-from .forms import in_memory_format, is_traced, join_parts, parts_first
+from .forms import in_memory_format, is_traced, join_parts, parts_first, split_axis
 
 # torch.compile cannot trace dtype.to_real().
 _PARTS = {
@@ -64,7 +64,7 @@ class Arrangement:
         """Where they lie, unless they are a pair."""
         x, axis = parts_first(tensors, self._settings), self._settings.channel_dim + 1
         if self._settings.pooling == GROUP:
-            return torch.unflatten(x, axis, self._channel_shape[axis - 1 : axis + 1])
+            return split_axis(x, axis, self._channel_shape[axis - 1 : axis + 1])
         return x
 
     def planar(self, samples: Tensor, dtype: torch.dtype, uninitialised: bool = False) -> Tensor:

@@ -20,6 +20,12 @@ def split_parts(parts: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
     return x[..., 0], x[..., 1]
 
 
+def split_axis(x: Tensor, axis: int, sizes: list[int]) -> Tensor:
+    """As `unflatten`, after which the TorchScript exporter to ONNX takes every size for fixed."""
+    shape = list(x.shape)
+    return x.view(shape[:axis] + sizes + shape[axis + 1 :])
+
+
 def parts_first(parts: Tensors, settings: Settings) -> Tensor:
     """The real (2, ...) of the complex shape: a view, unless it comes from a pair."""
     x = parts[0]
@@ -27,7 +33,7 @@ def parts_first(parts: Tensors, settings: Settings) -> Tensor:
         return torch.stack(parts)
     if settings.layout == HALVES:
         axis = settings.channel_dim
-        return torch.unflatten(x, axis, (2, x.shape[axis] // 2)).movedim(axis, 0)
+        return split_axis(x, axis, [2, x.shape[axis] // 2]).movedim(axis, 0)
     x = x if settings.layout == LAST else torch.view_as_real(x.resolve_conj())
     return x.movedim(x.ndim - 1, 0)
 
