@@ -7,13 +7,16 @@ RUN := $(VENV)/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: build demo test test-full bench lint format clean
+.PHONY: build demo demo-mri test test-full bench lint format clean
 
 build: $(VENV)/.torch-$(TORCH)
 	$(RUN) setup.py --quiet build_ext --inplace
 
 demo: build $(VENV)/.extra-examples
 	$(RUN) examples/denoise.py $(ARGS)
+
+demo-mri: build $(VENV)/.extra-examples
+	$(RUN) examples/mri.py $(ARGS)
 
 test: build $(VENV)/.extra-examples $(VENV)/.extra-test
 	$(RUN) -m pytest $(ARGS)

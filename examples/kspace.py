@@ -96,9 +96,11 @@ def read(path: Path) -> Tensor:
     centre, strength = centre_of(kspace.shape), kspace.abs().sum(0)
     if not strength[centre].all() or strength[centre].max() < strength.max():
         raise DataError(
-            f"{found}, but the middle {CENTRE} x {CENTRE} samples must all be measured, and include "
-            "the peak of k-space. Is it an image, or does it need an fftshift?"
+            f"{found}, but the middle {CENTRE} x {CENTRE} samples must all be measured, and "
+            "include the peak of k-space. Is it an image, or does it need an fftshift?"
         )
+    if strength[~centre].count_nonzero() < CENTRE**2:
+        raise DataError(f"{found}, but too few of them outside the middle are measured")
     return kspace
 
 

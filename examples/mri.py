@@ -19,7 +19,7 @@ import complexnorm as cn
 from kspace import DataError, Scan, centre_of, combined, phantom, read, split, to_images, to_kspace
 from options import parse_with_run_options
 
-STEPS = 300
+STEPS = 200
 LEARNING_RATE = 5e-3
 WIDTH = 12
 ROUNDS = 8
@@ -78,7 +78,11 @@ def train(model: nn.Module, scan: Scan, steps: int) -> None:
 
 
 def psnr(kspace: Tensor, scan: Scan) -> float:
-    """Against the image's peak of 1. The error has the same power in k-space as in the image."""
+    """Against the image's peak of 1.
+
+    An error has the same power in k-space as in the image, so where all other samples are held out
+    this is about the image's PSNR. In an undersampled scan they are strong ones, and it is lower.
+    """
     error = (kspace - scan.kspace)[:, scan.held_out]
     return float(-10 * error.abs().square().sum(0).mean().log10())
 

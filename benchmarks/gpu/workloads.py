@@ -68,10 +68,8 @@ class _Training:
 
     def __init__(self, name: str, case: Case, device: torch.device) -> None:
         self.case, self.slope = case, 0.25 if name == FUSED else None
-        activation = None if self.slope is None else nn.PReLU(init=self.slope)
-        self.contender = (
-            contenders.real(case) if name == REAL else contenders.ours(case, activation=activation)
-        )
+        options = {} if self.slope is None else {"activation": nn.PReLU(init=self.slope)}
+        self.contender = contenders.real(case) if name == REAL else contenders.ours(case, **options)
         self.contender.layer.to(device, torch.promote_types(case.dtype, torch.float32))
         self.steps = _steps_for(2 * case.nbytes, device)
         self.input_bytes = self.steps * 2 * case.nbytes

@@ -21,6 +21,13 @@ PICKLED_NAMES = {
     "complexnorm.ComplexBatchNorm1d",
     "complexnorm.ComplexBatchNorm2d",
     "complexnorm.ComplexBatchNorm3d",
+    "complexnorm.ComplexGroupNorm",
+    "complexnorm.ComplexInstanceNorm",
+    "complexnorm.ComplexInstanceNorm1d",
+    "complexnorm.ComplexInstanceNorm2d",
+    "complexnorm.ComplexInstanceNorm3d",
+    "complexnorm.ComplexLayerNorm",
+    "complexnorm.ComplexRMSNorm",
     "complexnorm.SyncComplexBatchNorm",
     "complexnorm._collectives.GroupHandle",
     "complexnorm._sync_conversion.AnyRankBatchNorm",
@@ -30,13 +37,17 @@ PICKLED_NAMES = {
     "complexnorm.compat._ConvertedBatchNorm",
     "complexnorm.compat._DropIn",
     "complexnorm.compat._Fusion",
+    "complexnorm.compat._GroupNormDropIn",
     "complexnorm.compat._InferenceArithmetic",
     "complexnorm.compat._InferenceBatchNorm",
     "complexnorm.compat._InferenceNorm",
+    "complexnorm.compat._InferencePerSampleWhitening",
     "complexnorm.compat._InferenceWhitening",
     "complexnorm.compat._InvertibilityTests",
+    "complexnorm.compat._LayerNormDropIn",
     "complexnorm.compat._Part",
     "complexnorm.compat._SplitDropIn",
+    "complexnorm.compat._TwoNormsDropIn",
     "complexnorm.compat._WeakModule",
     "complexnorm.compat._new_fused_activation",
 }
@@ -85,6 +96,23 @@ def test_checkpoint_of_format_2_opens_and_trains_on(kind):
     assert model[0].num_batches_tracked == stored["state"]["0.num_batches_tracked"] + 1
 
 
+def per_sample_model():
+    return nn.Sequential(
+        cn.ComplexGroupNorm(2, 4, activation=nn.PReLU(4)),
+        cn.ComplexInstanceNorm2d(4, affine=True, whiten=False),
+        cn.ComplexBatchNorm2d(4, circular=True),
+        cn.ComplexLayerNorm((5, 6)),
+        cn.ComplexLayerNorm(6, circular=True),
+        cn.ComplexRMSNorm(6),
+    )
+
+
+def test_state_of_the_per_sample_norms_opens_and_means_the_same():
+    stored, model = torch.load(CHECKPOINTS / "format2_per_sample_state_dict.pt"), per_sample_model()
+    model.load_state_dict(stored["state"])
+    oracle.assert_close(model.eval()(stored["input"]), stored["eval_output"], slack=4)
+
+
 def test_pickled_drop_ins_compute_what_their_originals_do():
     layers = load("format2_drop_ins.pt")
     assert len(layers) == 14
@@ -94,7 +122,9 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         assert_same_function(layer, truth, name)
 
 
-@pytest.mark.parametrize(("file", "count"), [("every_name", 13), ("converted", 5), ("fused", 4)])
+@pytest.mark.parametrize(
+    ("file", "count"), [("every_name", 13), ("converted", 5), ("fused", 4), ("per_sample", 20)]
+)
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
     entries = load(f"format2_{file}.pt")
     assert len(entries) == count

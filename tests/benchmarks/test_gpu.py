@@ -43,6 +43,17 @@ def test_a_wrong_result_is_not_timed(name, contender, monkeypatch):
             clock(work, CPU)
 
 
+@pytest.mark.parametrize("contender", [plan.OURS, plan.REAL])
+@pytest.mark.parametrize("name", ["instance", "group, channels last", "layer", "rms"])
+def test_per_sample_norms_are_checked_too(name, contender, monkeypatch):
+    monkeypatch.setattr(workloads, "_CHECKED_BYTES", 1)  # one entry of the batch at a time
+    work = workloads.make(contender, plan.case_for(name, CPU), CPU)
+    work.check(results := work.run())
+    results[-1][-1] *= 1.2
+    with pytest.raises(ArithmeticError):
+        work.check(results)
+
+
 def test_a_failed_row_does_not_stop_the_next():
     tasks = [plan.Task("device", name, plan.OURS) for name in ("no such case", "tiny")]
     with contextlib.closing(Worker(CPU)) as worker:

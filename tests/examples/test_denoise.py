@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,16 +31,8 @@ def torchrun(*arguments):
 
 
 @pytest.fixture
-def main(monkeypatch, capsys, tmp_path):
-    """Runs the command line in this process, and gives its exit status and output."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["denoise.py", *map(str, ["--out", tmp_path, *arguments])])
-        with pytest.raises(SystemExit) as stop:
-            sys.exit(denoise.main())
-        return stop.value.code, capsys.readouterr()
-
-    return call
+def main(run_example):
+    return partial(run_example, denoise)
 
 
 def scores(stdout):
@@ -51,6 +44,12 @@ def scores(stdout):
 def test_si_sdr_is_the_power_ratio_at_any_gain(gain):
     clean, error = np.array([3.0, 4.0]), np.array([0.4, -0.3])
     assert si_sdr(gain * (clean + error), clean) == pytest.approx(20)
+
+
+@pytest.mark.parametrize("norm", ["group", "instance"])
+def test_other_norms_denoise_too(norm, main):
+    before, after = scores(main("--steps", 15, "--norm", norm)[1].out)
+    assert after > before + 2
 
 
 def test_a_short_run_denoises_and_writes_what_it_scored(main, tmp_path):

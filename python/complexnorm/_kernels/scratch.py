@@ -40,7 +40,7 @@ def set_limit(n: int | str | None) -> None:
     """Limit the scratch of each call, here and in processes that are started from now on.
 
     ``n`` is a number of bytes, a string such as ``"64MB"`` or ``"1 GiB"``, or None for no limit.
-    Results do not depend on the limit. A call that cannot fit even one channel raises.
+    Results do not depend on the limit. A call that cannot fit even one set raises.
     """
     if n is None:
         os.environ.pop(_VARIABLE, None)

@@ -1,0 +1,89 @@
+"""The MRI example, run as a user runs it."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+
+import kspace
+import mri
+
+
+def small_scan(coils=3):
+    return kspace.phantom(48, coils).numpy()
+
+
+def test_a_short_run_improves_on_held_out_samples_and_draws_them(run_example, tmp_path):
+    status, output = run_example(mri, "--steps", 15)
+    assert status == 0
+    assert "15/15" in output.err
+    zero_filled, before, after = map(float, re.findall(r"(\S+) dB", output.out))
+    assert zero_filled + 1 < before < after - 1
+    assert imread(tmp_path / "mri.png").std() > 0.1
+
+
+@pytest.mark.parametrize("share", [1, 0.3])
+def test_held_out_samples_reach_neither_training_nor_reconstruction(share):
+    full = torch.from_numpy(small_scan())
+    scan = kspace.split(full * (kspace.centre_of(full.shape) | (torch.rand(48, 48) < share)))
+    assert scan.held_out.any()
+    assert scan.kspace[:, scan.held_out].ne(0).all()
+
+    def reconstruction():
+        torch.manual_seed(0)
+        mri.train(model := mri.Reconstruction(scan), scan, 2)
+        return model(scan.kspace, scan.seen)
+
+    expected = reconstruction()
+    scan.kspace[:, scan.held_out] = 1
+    assert torch.equal(reconstruction(), expected)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda file, k: np.save(file, k),
+        lambda file, k: np.save(file, np.asfortranarray(k[None]).astype(">c16") * 1e-30),
+        lambda file, k: np.savez(file, k),
+        lambda file, k: np.savez_compressed(file, mask=k != 0, kspace=k),
+    ],
+)
+def test_any_way_of_saving_gives_the_same_scan(save, tmp_path):
+    array = small_scan()
+    with (tmp_path / "scan").open("wb") as file:
+        save(file, array)
+    scans = []
+    for source in (kspace.read(tmp_path / "scan"), torch.from_numpy(array)):
+        torch.manual_seed(0)
+        scans.append(vars(kspace.split(source)))
+    torch.testing.assert_close(*scans)
+
+
+def test_one_coil_needs_no_axis(run_example, tmp_path):
+    np.save(tmp_path / "scan.npy", small_scan(1)[0])
+    assert run_example(mri, "--data", tmp_path / "scan.npy", "--steps", 1)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda file, k: None, "cannot read"),
+        (lambda file, k: file.write(b"PK\x03\x04 cut off"), "cannot read"),
+        (lambda file, k: file.write(b"some text"), "cannot read"),
+        (lambda file, k: np.savez(file, a=k, b=k), 'no array "kspace"'),
+        (lambda file, k: np.save(file, k.real), "float32 values"),
+        (lambda file, k: np.save(file, np.stack([k, k])), "one complex slice"),
+        (lambda file, k: np.save(file, k.transpose(1, 2, 0)), "(coils, rows, columns)"),
+        (lambda file, k: np.save(file, k * np.nan), "not finite"),
+        (lambda file, k: np.save(file, np.fft.ifftshift(k, (1, 2))), "fftshift"),
+        (lambda file, k: np.save(file, k * kspace.centre_of(k.shape).numpy()), "too few"),
+    ],
+)
+def test_bad_file_is_explained(write, cause, run_example, tmp_path):
+    with (tmp_path / "scan").open("wb") as file:
+        write(file, small_scan())
+    status, output = run_example(mri, "--data", tmp_path / "scan")
+    assert status == 1
+    assert cause in output.err
