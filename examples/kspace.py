@@ -80,7 +80,7 @@ def read(path: Path) -> Tensor:
             with array as file:
                 if "kspace" not in file and len(file) != 1:
                     raise DataError(f'{path} has no array "kspace", only {list(file)}')
-                array = file["kspace" if "kspace" in file else file.files[0]]
+                array = np.asarray(file["kspace" if "kspace" in file else file.files[0]])
     except (OSError, ValueError, EOFError, BadZipFile) as error:
         raise DataError(f"cannot read {path} as a .npy or .npz file: {error}") from None
     found = f"{path} holds {array.dtype} values of shape {array.shape}"
@@ -107,7 +107,7 @@ def read(path: Path) -> Tensor:
 def split(kspace: Tensor) -> Scan:
     """Undersample a full scan. Of one with zeros for the samples that it lacks, set some aside."""
     measured, centre = kspace.ne(0).any(0), centre_of(kspace.shape)
-    if measured.float().mean() > 0.5:
+    if measured.float().mean() > 0.9:
         y, x = _coordinates(*measured.shape)
         density = 1 / (0.15 + x * x + y * y)
         share: Tensor | float = SAMPLED * density / density.mean()

@@ -153,7 +153,7 @@ void check_suits_rows(const Parameters& parameters, const Mode& mode) {
   if (mode.correction) reject("correction", "be 0 in a layer norm", "1");
 }
 
-// Rows take what is checked in `job`, which has no geometry yet.
+// These two make a row job from the fields of `job` that have been checked so far.
 void forward_rows(const ForwardJob& job, const ForwardCall& call, const ComplexTensor& x,
                   const ComplexTensor& y) {
   check_suits_rows(job.parameters, job.mode);

@@ -11,7 +11,8 @@
 namespace complexnorm {
 
 struct GradientTerms {
-  static constexpr int kFields = 7;  // the weight's four entries, the bias's two, and the slope
+  // A term's fields are the weight's four entries, the bias's two, and the slope.
+  static constexpr int kBias = 4, kSlope = 6, kFields = 7;
 
   // Enough for each term, and for the sum that its channel carries.
   static constexpr int64_t kBytesPerTerm = 2 * kFields * sizeof(double);
@@ -32,21 +33,21 @@ struct GradientTerms {
     return kFields * (largest.count + largest.cells());
   }
 
-  // The terms in the guise of gradients, which are indexed by a cell's place in the wave.
+  // Lets the finish phase write terms as it would gradients, at each cell's place in the wave.
   CN_INLINE ParameterGradients as_gradients() const {
     const auto array = [&](const ChannelArray& result, const Mat2<void*>& entries) {
       return result ? ChannelArray{entries, 1, DType::kFloat64} : ChannelArray{};
     };
     return {array(results.weight, {field(0), field(1), field(2), field(3)}),
-            array(results.bias, {field(4), nullptr, nullptr, field(5)}),
-            array(results.slope, {field(6), nullptr, nullptr, nullptr})};
+            array(results.bias, {field(kBias), nullptr, nullptr, field(kBias + 1)}),
+            array(results.slope, {field(kSlope), nullptr, nullptr, nullptr})};
   }
 
   CN_INLINE double* field(int index) const { return terms + index * wave.cells(); }
 
   // One field's sum so far for the wave's channel c. Unless it is complete, it is also carried on.
   CN_INLINE double add_up(int index, int64_t c) const {
-    if (!(index < 4 ? results.weight : index < 6 ? results.bias : results.slope)) return 0;
+    if (!(index < kBias ? results.weight : index < kSlope ? results.bias : results.slope)) return 0;
     double& kept = carried[index * wave.count + c];
     double sum = wave.first_batch == 0 ? 0 : kept;
     const double* const first = field(index) + c;
@@ -58,8 +59,10 @@ struct GradientTerms {
   // `sums` has the results of `add_up` for the wave's channel c.
   CN_INLINE void store(int64_t c, const double (&sums)[kFields]) const {
     if (!is_last) return;
-    results.set(OneChannel{wave.first + c},
-                AffineGradients{{sums[0], sums[1], sums[2], sums[3]}, {sums[4], sums[5]}}, sums[6]);
+    results.set(
+        OneChannel{wave.first + c},
+        AffineGradients{{sums[0], sums[1], sums[2], sums[3]}, {sums[kBias], sums[kBias + 1]}},
+        sums[kSlope]);
   }
 
   ParameterGradients results;

@@ -11,6 +11,9 @@
 
 namespace complexnorm {
 
+// A column's weight and bias, or their gradients.
+constexpr int kNumbersPerColumn = sizeof(AffineGradients) / sizeof(double);
+
 // The work on each sample.
 
 template <class T>
@@ -88,8 +91,9 @@ CN_INLINE RowBackwardMap<T> finish_backward(const RowBackwardJob& job, const Row
   Centring<T> centred = centring<Real>(statistics.mean, r);
   const double count = job.geometry.channels;
   if (maps_to_bias(count, job.statistic)) return {centred.frame, {}, {}};
-  return {centred.frame, r,
-          through_statistics(sums, r, centred.to_white, count, {true, job.statistic, 0})};
+  Mode mode;
+  mode.statistic = job.statistic;
+  return {centred.frame, r, through_statistics(sums, r, centred.to_white, count, mode)};
 }
 
 }  // namespace complexnorm

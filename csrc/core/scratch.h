@@ -40,6 +40,9 @@ class ScratchGuard {
   ScratchGuard& operator=(const ScratchGuard&) = delete;
   ~ScratchGuard();
 
+  // Throws unless the limit leaves room for so many more bytes.
+  void require_room(int64_t bytes) const;
+
   // How many of `count` units of work the limit leaves room for. Throws if that is none.
   int64_t how_many_fit(int64_t count, int64_t bytes_each) const;
 
@@ -50,7 +53,6 @@ class ScratchGuard {
   }
 
  private:
-  void require_room(int64_t bytes) const;
   void* take_bytes(int64_t bytes);
 
   Allocator allocator_;

@@ -84,7 +84,8 @@ constexpr int64_t kMaxRowPiece = 512;
 // The rows of a chunk: as many as float32 can sum down a column.
 constexpr int64_t kChunkRows = kTermsPerFlush;
 
-// A chunk's maps have this for a number, so that the finish phase stores its lanes as they are.
+// One value for each row of a chunk. Centring<PerRow> is thus a struct of arrays, into which the
+// finish phase stores whole vectors.
 template <class Real>
 using PerRow = std::array<Real, kChunkRows>;
 

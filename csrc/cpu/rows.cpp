@@ -20,7 +20,6 @@ namespace complexnorm::cpu {
 namespace {
 
 constexpr int64_t kMostTiles = 64;
-constexpr int64_t kNumbersPerColumn = 6;
 
 struct RowTiling {
   RowTiling(const Geometry& geometry, bool has_column_sums, bool streams)
@@ -29,8 +28,8 @@ struct RowTiling {
     piece = ceil_div(even_share, kWidestVector) * kWidestVector;
     pieces = ceil_div(columns, piece);
     chunks = ceil_div(rows, kChunkRows);
-    // A tile's sums weigh as much as six rows of complex64. A few tiles may be short, so that
-    // threads have work, and many must be long.
+    // Each tile has a table of sums as large as six rows of complex64. So there is one tile for
+    // every two chunks until threads have eight to share, and then one for every eight chunks.
     const int64_t affordable = std::max({int64_t{1}, std::min<int64_t>(chunks / 2, 8), chunks / 8});
     tiles = std::min(kMostTiles, has_column_sums ? affordable : chunks);
   }
@@ -41,8 +40,14 @@ struct RowTiling {
 
   Block block(int64_t chunk, int64_t index) const {
     const int64_t row = chunk * kChunkRows, column = index * piece;
-    const int64_t width = std::min(piece, columns - column);
-    return {0, 0, row, column, 1, 1, width, 1, std::min(kChunkRows, rows - row), streams};
+    Block block{};
+    block.first_channel = row;
+    block.channels = std::min(kChunkRows, rows - row);
+    block.first_inner = column;
+    block.width = std::min(piece, columns - column);
+    block.rows = block.row_step = block.inner = 1;
+    block.streams = streams;
+    return block;
   }
 
   int64_t rows, columns;
@@ -53,7 +58,7 @@ struct RowTiling {
 // The loops take each row for a channel with one plane.
 View as_planes(const View& view) { return {view.re, view.im, 0, view.outer_stride}; }
 
-// Tables have something for each column: see RowKernels.
+// Where each column's numbers lie in a table. RowKernels describes the layout.
 template <class Real>
 class TableLayout {
  public:
@@ -84,24 +89,45 @@ T* take_tables(ScratchGuard& scratch, int64_t numbers) {
   return reinterpret_cast<T*>(memory + -reinterpret_cast<uintptr_t>(memory) % kTableAlignment);
 }
 
+// The weights and biases as the loops read them. A layer without any needs only one piece of it.
 template <class Real>
-const Real* parameter_table(const Parameters& parameters, const RowKernels<Real>& kernels,
-                            const RowTiling& tiling, const ThreadPool& pool,
-                            ScratchGuard& scratch) {
-  Real* const table = take_tables<Real>(scratch, tiling.table_size());
-  const TableLayout layout(kernels);
-  pool.for_samples(tiling.columns).for_each(tiling.pieces, [&](int64_t index) {
-    const int64_t size = kNumbersPerColumn * tiling.piece;
-    std::fill_n(table + index * size, size, Real(0));  // for the idle lanes
-    layout.for_each_column(tiling.block(0, index), [&](int64_t column, int64_t at, int64_t step) {
-      const Mat2<double> w = parameters.weight(OneChannel{column});
-      const Vec2<double> b = parameters.bias(OneChannel{column});
-      const double numbers[] = {w.xx, w.xy, w.yx, w.yy, b.re, b.im};
-      for (int i = 0; i < kNumbersPerColumn; ++i) table[at + i * step] = Real(numbers[i]);
+class ParameterTable {
+ public:
+  ParameterTable(const Parameters& parameters, const RowTiling& tiling)
+      : parameters_(parameters),
+        tiling_(tiling),
+        pieces_(parameters.weights || parameters.biases ? tiling.pieces : 1) {}
+
+  int64_t bytes() const { return pieces_ * piece_size() * sizeof(Real) + kTableAlignment; }
+
+  void fill(const RowKernels<Real>& kernels, const ThreadPool& pool, ScratchGuard& scratch) {
+    table_ = take_tables<Real>(scratch, pieces_ * piece_size());
+    const TableLayout layout(kernels);
+    pool.for_samples(tiling_.columns).for_each(pieces_, [&](int64_t index) {
+      std::fill_n(table_ + index * piece_size(), piece_size(), Real(0));  // for the idle lanes
+      layout.for_each_column(tiling_.block(0, index),
+                             [&](int64_t column, int64_t at, int64_t step) {
+                               const Mat2<double> w = parameters_.weight(OneChannel{column});
+                               const Vec2<double> b = parameters_.bias(OneChannel{column});
+                               const double numbers[] = {w.xx, w.xy, w.yx, w.yy, b.re, b.im};
+                               for (int i = 0; i < kNumbersPerColumn; ++i)
+                                 table_[at + i * step] = Real(numbers[i]);
+                             });
     });
-  });
-  return table;
-}
+  }
+
+  const Real* piece(int64_t index) const {
+    return table_ + (pieces_ > 1 ? index * piece_size() : 0);
+  }
+
+ private:
+  int64_t piece_size() const { return kNumbersPerColumn * tiling_.piece; }
+
+  const Parameters& parameters_;
+  const RowTiling& tiling_;
+  const int64_t pieces_;
+  Real* table_ = nullptr;
+};
 
 struct Chunk {
   int64_t index;
@@ -133,8 +159,10 @@ template <class Real>
 void run_rows(const RowForwardJob& job, const RowKernels<Real>& kernels, const ThreadPool& pool,
               ScratchGuard& scratch) {
   const RowTiling tiling(job.geometry, false, is_worth_streaming(job.geometry, pool));
-  const Real* const parameters = parameter_table(job.parameters, kernels, tiling, pool, scratch);
   const int64_t sums_per_tile = tiling.pieces * kChunkRows;
+  ParameterTable<Real> parameters(job.parameters, tiling);
+  scratch.require_room(parameters.bytes() + sums_per_tile * sizeof(Moments));
+  parameters.fill(kernels, pool, scratch);
   const int64_t slots = scratch.how_many_fit(tiling.tiles, sums_per_tile * sizeof(Moments));
   Moments* const all_sums = scratch.take<Moments>(slots * sums_per_tile);
   const View x = as_planes(job.input), y = as_planes(job.output);
@@ -149,7 +177,7 @@ void run_rows(const RowForwardJob& job, const RowKernels<Real>& kernels, const T
                            maps);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       const Block block = tiling.block(chunk.index, i);
-      kernels.forward(block, maps, parameters + kNumbersPerColumn * block.first_inner, x, y);
+      kernels.forward(block, maps, parameters.piece(i), x, y);
     });
   };
   for_each_chunk(tiling, slots, pool, run_chunk, [](int64_t) {});
@@ -173,15 +201,19 @@ template <class Real>
 void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const ThreadPool& pool,
               ScratchGuard& scratch) {
   const RowTiling tiling(job.geometry, bool(job.gradients), is_worth_streaming(job.geometry, pool));
-  const Real* const parameters = parameter_table(job.parameters, kernels, tiling, pool, scratch);
-  // The total of the columns' sums, and then for each slot its columns' sums and its rows'.
+  // Each slot has its columns' sums and then its rows'. A single tile's sums are their own total.
   const int64_t table_size = job.gradients ? tiling.table_size() : 0;
+  const int64_t total_size = tiling.tiles > 1 ? table_size : 0;
   const int64_t slot_size = table_size + tiling.pieces * kChunkRows * kNumbersPerColumn;
-  double* const total = take_tables<double>(scratch, table_size);
-  const int64_t slots =
-      scratch.how_many_fit(tiling.tiles, slot_size * sizeof(double) + kTableAlignment);
+  const int64_t slot_bytes = slot_size * sizeof(double) + kTableAlignment;
+  ParameterTable<Real> parameters(job.parameters, tiling);
+  scratch.require_room(parameters.bytes() + total_size * sizeof(double) + kTableAlignment +
+                       slot_bytes);
+  parameters.fill(kernels, pool, scratch);
+  double* const total = take_tables<double>(scratch, total_size);
+  const int64_t slots = scratch.how_many_fit(tiling.tiles, slot_bytes);
   double* const memory = take_tables<double>(scratch, slots * slot_size);
-  std::fill_n(total, table_size, 0.0);
+  std::fill_n(total, total_size, 0.0);
   const View g = as_planes(job.grad_output), x = as_planes(job.input);
   const View dx = as_planes(job.grad_input);
 
@@ -194,7 +226,7 @@ void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const 
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       const Block block = tiling.block(chunk.index, i);
       const int64_t at = kNumbersPerColumn * block.first_inner;
-      kernels.gradient_sums(block, centrings, parameters + at, g, x,
+      kernels.gradient_sums(block, centrings, parameters.piece(i), g, x,
                             dx ? of_rows + i * kChunkRows : nullptr,
                             job.gradients ? of_columns + at : nullptr);
     });
@@ -204,12 +236,12 @@ void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const 
                             maps);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       const Block block = tiling.block(chunk.index, i);
-      kernels.backward(block, maps, parameters + kNumbersPerColumn * block.first_inner, g, x, dx);
+      kernels.backward(block, maps, parameters.piece(i), g, x, dx);
     });
   };
   for_each_chunk(tiling, slots, pool, run_chunk, [&](int64_t tiles) {
     constexpr int64_t kStretch = kNumbersPerColumn * kWidestVector;
-    pool.for_samples(tiles * table_size).for_each(table_size / kStretch, [&](int64_t stretch) {
+    pool.for_samples(tiles * total_size).for_each(total_size / kStretch, [&](int64_t stretch) {
       double* const sum = total + stretch * kStretch;
       for (int64_t slot = 0; slot < tiles; ++slot) {
         const double* const term = memory + slot * slot_size + stretch * kStretch;
@@ -217,7 +249,8 @@ void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const 
       }
     });
   });
-  if (job.gradients) store_gradients(job.gradients, total, kernels, tiling, pool);
+  if (job.gradients)
+    store_gradients(job.gradients, total_size ? total : memory, kernels, tiling, pool);
 }
 
 template <class Job>

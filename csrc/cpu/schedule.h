@@ -45,8 +45,8 @@ class Schedule {
         all_threads.for_samples(wave.cells() * tiling_.geometry().samples_per_cell());
     const int64_t block = block_size(pool.threads);
     const int64_t size = std::min(wave.count, std::max(members_, block / members_ * members_));
-    const int64_t longest_share = ceil_div(runs(size), pool.threads) * size;
-    const bool is_balanced = 7 * longest_share * pool.threads <= 8 * wave.cells();
+    const int64_t longest_load = ceil_div(runs(size), pool.threads) * size;
+    const bool is_balanced = 7 * longest_load * pool.threads <= 8 * wave.cells();
     if (pool.threads == 1 || is_balanced || (tiling_.tiles() == 1 && size <= block)) {
       pool.for_each(runs(size), [&](int64_t i) { run_sets(run_of(size, i), block); });
     } else {
@@ -67,15 +67,15 @@ class Schedule {
   // One thread runs the phases of some whole sets back to back. It applies in reverse, starting
   // with the blocks that are most likely to be still in its cache.
   void run_sets(CellRun cells, int64_t block) const {
-    const int64_t tiles = tiling_.tiles(), parts = ceil_div(cells.count, block);
+    const int64_t tiles = tiling_.tiles(), slices = ceil_div(cells.count, block);
     prepare(cells);
-    for (int64_t i = 0; i < parts; ++i) {
-      for (int64_t tile = 0; tile < tiles; ++tile) reduce(part_of(cells, block, i), tile);
+    for (int64_t i = 0; i < slices; ++i) {
+      for (int64_t tile = 0; tile < tiles; ++tile) reduce(slice_of(cells, block, i), tile);
     }
     finish(cells);
-    for (int64_t i = parts; i-- > 0;) {
+    for (int64_t i = slices; i-- > 0;) {
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        apply(part_of(cells, block, i), phases_.reduces() ? tiles - 1 - tile : tile);
+        apply(slice_of(cells, block, i), phases_.reduces() ? tiles - 1 - tile : tile);
       }
     }
   }
@@ -141,10 +141,10 @@ class Schedule {
   CellRun run_of(int64_t size, int64_t index) const {
     const int64_t per_batch = ceil_div(wave_.count, size), batch = index / per_batch;
     const CellRun whole{wave_.first_batch + batch, wave_.first, wave_.count, batch * wave_.count};
-    return part_of(whole, size, index % per_batch);
+    return slice_of(whole, size, index % per_batch);
   }
 
-  static CellRun part_of(CellRun cells, int64_t size, int64_t index) {
+  static CellRun slice_of(CellRun cells, int64_t size, int64_t index) {
     const int64_t skipped = index * size;
     return {cells.batch, cells.first + skipped, std::min(size, cells.count - skipped),
             cells.place + skipped};

@@ -19,8 +19,8 @@ template <class Test>
 CN_DEVICE bool holds_for_all(int64_t channels, Test test) {
   Verdict verdict{true};
   for (int64_t c = threadIdx.x; c < channels; c += kThreads) verdict.holds &= test(c);
-  __shared__ Verdict cells[kThreads];
-  return merge_across_block(verdict, 1, cells).holds;
+  __shared__ Verdict per_thread[kThreads];
+  return merge_across_block(verdict, 1, per_thread).holds;
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) update_kernel(const UpdateJob job) {

@@ -45,17 +45,17 @@ CN_DEVICE T exchange(const T& value, int lanes) {
 
 // Merges the values of threads whose indices are equal modulo `width`, a power of two up to a warp,
 // in a fixed order. The first `width` threads get the results. The whole block calls it.
-// `cells` is shared memory, of which each thread writes only its own.
+// `per_thread` is shared memory, of which each thread writes only its own.
 template <class T>
-CN_DEVICE T merge_across_block(T value, int width, T (&cells)[kThreads]) {
+CN_DEVICE T merge_across_block(T value, int width, T (&per_thread)[kThreads]) {
   const int thread = threadIdx.x;
   for (int lanes = width; lanes < kWarpSize; lanes *= 2)
     value = merge(value, exchange(value, lanes));
-  if (thread % kWarpSize < width) cells[thread] = value;
+  if (thread % kWarpSize < width) per_thread[thread] = value;
   __syncthreads();
   if (thread < width) {
     for (int other = thread + kWarpSize; other < kThreads; other += kWarpSize)
-      value = merge(value, cells[other]);
+      value = merge(value, per_thread[other]);
   }
   return value;
 }

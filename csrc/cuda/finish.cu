@@ -39,8 +39,8 @@ struct PartialSums {
   CN_DEVICE void for_each_total(Finish finish) const {
     Sum total{};
     for_each_own([&](int64_t index) { total = merge(total, sums[index]); });
-    __shared__ Sum cells[kThreads];
-    if (per_unit > 1) total = merge_across_block(total, width, cells);
+    __shared__ Sum per_thread[kThreads];
+    if (per_unit > 1) total = merge_across_block(total, width, per_thread);
     if (unit() < units && int(threadIdx.x) < width) finish(unit(), total);
   }
 

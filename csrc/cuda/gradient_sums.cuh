@@ -24,8 +24,8 @@ CN_DEVICE GradientSums<double> reduce_gradient(const Order& order, const Backwar
   PackReader<Order, 2> reader(order, g, {{g, order.operand(saved.view)}});
   __syncthreads();
 
-  __shared__ GradientSums<double> cells[kThreads];
-  Accumulator<GradientSums, Real> accumulator(cells[threadIdx.x]);
+  __shared__ GradientSums<double> per_thread[kThreads];
+  Accumulator<GradientSums, Real> accumulator(per_thread[threadIdx.x]);
   reader.for_each([&](const Place& place, const auto& samples) {
     accumulator.template add<F::kPack>([&](GradientSums<Real>& sums) {
       dispatch(saved.kind, [&](auto kind) {
@@ -39,7 +39,7 @@ CN_DEVICE GradientSums<double> reduce_gradient(const Order& order, const Backwar
       });
     });
   });
-  return merge_across_block(accumulator.total(), order.width(), cells);
+  return merge_across_block(accumulator.total(), order.width(), per_thread);
 }
 
 }  // namespace complexnorm::cuda

@@ -25,13 +25,13 @@ struct SummedBlock {
 // One pass over the block, with the arithmetic on samples in T. Valid in the threads that report.
 template <class T, class Order>
 CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Order::Format>& x,
-                                  CountedSums (&cells)[kThreads]) {
+                                  CountedSums (&per_thread)[kThreads]) {
   using F = typename Order::Format;
   // The second pass over 16-bit data is rare, and would spill with as many loads as the first.
   constexpr bool kIsSecondPass = sizeof(typename F::Stored) == 2 && std::is_same_v<T, double>;
   PackReader<Order, 1, kIsSecondPass ? 1 : kPacksInFlight<F, 1>> reader(order, x, {{x}});
   const Vec2<T> pivot = cast<T>(x.sample_of_first_row(order.pivot()));
-  Accumulator<OffsetSums, T> offsets(cells[threadIdx.x].offsets);
+  Accumulator<OffsetSums, T> offsets(per_thread[threadIdx.x].offsets);
   unsigned count = 0;  // enough for a block of 2^40 samples
   reader.for_each([&](const Place& place, const auto& samples) {
     count += __popc(place.owned);
@@ -43,7 +43,7 @@ CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Ord
     });
   });
   const CountedSums total =
-      merge_across_block({double(count), offsets.total()}, order.width(), cells);
+      merge_across_block({double(count), offsets.total()}, order.width(), per_thread);
   // The last block of a channel may hold nothing but a plane's spare pack.
   if (!order.reports() || total.count == 0) return {};
   return {total.offsets, to_moments(total.offsets, cast<double>(pivot), total.count)};
@@ -57,18 +57,18 @@ struct Attempt {
 // The result is valid in the threads that report. The whole block calls it.
 template <class Order>
 CN_DEVICE Moments reduce_moments(const Order& order, const View& input) {
-  __shared__ CountedSums cells[kThreads];
+  __shared__ CountedSums per_thread[kThreads];
   const auto x = order.operand(input);
   if constexpr (sizeof(typename Order::Format::Stored) > 2) {
-    return sum_offsets<double>(order, x, cells).moments;
+    return sum_offsets<double>(order, x, per_thread).moments;
   } else {
-    const SummedBlock quick = sum_offsets<float>(order, x, cells);
+    const SummedBlock quick = sum_offsets<float>(order, x, per_thread);
     // In shared memory, so that it takes no registers from the second pass.
     const Attempt& first = make_per_slot(order, [&] {
       return Attempt{quick.moments, is_accurate_in_float32(quick.offsets, quick.moments)};
     });
     if (!__syncthreads_or(order.reports() && !first.is_accurate)) return first.moments;
-    const SummedBlock exact = sum_offsets<double>(order, x, cells);
+    const SummedBlock exact = sum_offsets<double>(order, x, per_thread);
     // A column that has passed keeps its result. Its bits would otherwise depend on its neighbours,
     // which differ with the scratch limit.
     if (first.is_accurate) return first.moments;

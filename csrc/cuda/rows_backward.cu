@@ -1,5 +1,6 @@
-// Layer norm's backward. A block takes a tile of chunks. For each it sums along the rows, stores
-// the input's gradient, and then, from cache, sums down the columns for the parameters' gradients.
+// Layer norm's backward. A block takes a tile: every n-th chunk, if there are n tiles. For each it
+// sums along the rows, stores the input's gradient, and then, from cache, sums down the columns for
+// the parameters' gradients.
 #include <algorithm>
 
 #include "core/gradient_terms.h"
@@ -24,8 +25,8 @@ CN_DEVICE void store_input_gradient(const Rows<F>& order, const RowBackwardJob& 
                                     const ParameterTable<Real>& table,
                                     const Centring<Real>& centred) {
   const Operand<F> g = order.operand(job.grad_output), x = order.operand(job.input);
-  __shared__ AffineGradients cells[kThreads];
-  Accumulator<AffineGradientsOf, Real> accumulator(cells[threadIdx.x]);
+  __shared__ AffineGradients per_thread[kThreads];
+  Accumulator<AffineGradientsOf, Real> accumulator(per_thread[threadIdx.x]);
   PackReader<Rows<F>, 2>(order, g, {{g, x}}).for_each([&](const Place& place, const auto& samples) {
     accumulator.template add<F::kPack>([&](AffineGradientsOf<Real>& sums) {
       CN_UNROLL
@@ -37,7 +38,7 @@ CN_DEVICE void store_input_gradient(const Rows<F>& order, const RowBackwardJob& 
       }
     });
   });
-  const AffineGradients total = merge_across_block(accumulator.total(), order.width(), cells);
+  const AffineGradients total = merge_across_block(accumulator.total(), order.width(), per_thread);
 
   const RowBackwardMap<Real>& map = share_per_slot(
       order, [&] { return cast<Real>(finish_backward<Real>(job, order.row(), total)); });
@@ -68,9 +69,9 @@ CN_DEVICE void add_to_terms(const Rows<F>& order, const RowBackwardJob& job, con
       };
       accumulate(recent, sample(job.grad_output), whiten(centrings[r], sample(job.input)));
     }
-    const auto fields = bit_cast<Array<Real, 6>>(recent);
+    const auto fields = bit_cast<Array<Real, kNumbersPerColumn>>(recent);
     CN_UNROLL
-    for (int field = 0; field < 6; ++field) {
+    for (int field = 0; field < kNumbersPerColumn; ++field) {
       double& sum = terms.field(field)[term + column];
       sum = (starts_tile ? 0 : sum) + fields[field];
     }

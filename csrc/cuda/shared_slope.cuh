@@ -16,8 +16,8 @@ CN_DEVICE SlopeSum merge(SlopeSum a, SlopeSum b) { return {a.value + b.value}; }
 CN_DEVICE void add_up(const SharedSlopeGradient& gradient, int64_t channels) {
   SlopeSum sum{};
   for (int64_t c = threadIdx.x; c < channels; c += kThreads) sum.value += gradient.terms[c];
-  __shared__ SlopeSum cells[kThreads];
-  sum = merge_across_block(sum, 1, cells);
+  __shared__ SlopeSum per_thread[kThreads];
+  sum = merge_across_block(sum, 1, per_thread);
   if (threadIdx.x == 0) gradient.total.set(OneChannel{0}, sum.value);
 }
 

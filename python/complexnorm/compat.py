@@ -12,6 +12,7 @@ from ._layers import fused_activation as _fused_activation
 from ._layers import fusion as _fusion
 from ._routes import invertibility as _invertibility
 from ._tools import inference_layers as _inference
+from ._tools import inference_whitening as _whitening
 
 __all__ = ["drop_in", "names"]
 
@@ -33,8 +34,8 @@ _PICKLED: dict[str, _Any] = {
     "_InvertibilityTests": _invertibility.InvertibilityTests,
     "_InferenceNorm": _inference.InferenceNorm,
     "_InferenceArithmetic": _inference.Arithmetic,
-    "_InferenceWhitening": _inference.Whitening,
-    "_InferencePerSampleWhitening": _inference.PerSampleWhitening,
+    "_InferenceWhitening": _whitening.Whitening,
+    "_InferencePerSampleWhitening": _whitening.PerSampleWhitening,
     "_InferenceBatchNorm": _inference.RealNorm,
 }
 globals().update(_PICKLED)

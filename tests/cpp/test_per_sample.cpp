@@ -30,6 +30,7 @@ Problem sets_as_channels(int64_t sets, int64_t length, Format format, bool has_g
   Problem problem({1, sets, length, has_gaps}, format, {});
   problem.weight = repeated(problem.weight, 4, sets);
   problem.bias = repeated(problem.bias, 2, sets);
+  problem.truth.clear();
   solve(problem);
   Results& truth = problem.truth;
   truth = {{"output", truth["output"]},

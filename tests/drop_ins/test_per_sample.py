@@ -90,6 +90,18 @@ def test_ifairy_keeps_its_name_for_eps_and_survives_float16():
     assert torch.stack(layer(*parts)).abs().max() < 1e-2
 
 
+@every_per_sample_library
+def test_activation_is_applied_or_in_a_layer_norm_refused(name):
+    layer, z = drop_in(name), sample(SHAPE)
+    expected = torch.view_as_complex(torch.view_as_real(call(layer, name, z)).relu())
+    if name in ("complextorch_group", "speechbrain_layer", "d2former_instance"):
+        layer.activation = nn.ReLU()
+        assert_matches(call(layer, name, z), expected)
+    else:
+        with pytest.raises(ValueError, match="takes no activation"):
+            layer.activation = nn.ReLU()
+
+
 def stacked(axis):
     return lambda f, g, x: torch.stack((f(x.select(axis, 0)), g(x.select(axis, 1))), axis)
 

@@ -64,9 +64,10 @@ def test_rows_around_every_vector_and_tile_size(shape, form, dtype, statistic, w
     Norm(shape, statistic=statistic).check_sample(device, form, dtype, weight=weight)
 
 
+@pytest.mark.parametrize("weight", ["matrix", None])
 @pytest.mark.parametrize("shape", [(70_001,), (2, 150_000)])
-def test_single_and_very_long_rows(shape, device, backend):
-    Norm(shape).check_sample(device)
+def test_single_and_very_long_rows(shape, weight, device, backend):
+    Norm(shape).check_sample(device, weight=weight)
 
 
 @settings(max_examples=150)

@@ -5,6 +5,7 @@ import math
 import pickle
 
 import complextorch.nn
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -117,6 +118,12 @@ Z = torch.ones(2, 4, 3, dtype=torch.complex64)
         (lambda: cn.ComplexLayerNorm(4)(Z), ValueError, r"axes \(4,\).*got shape \(2, 4, 3\)"),
         (lambda: cn.ComplexLayerNorm((1, 2, 4, 3))(Z), ValueError, "must end in the axes"),
         (lambda: cn.ComplexRMSNorm((4, 3), layout="halves")(Z.real), ValueError, r"axes \(8, 3\)"),
+        (lambda: cn.ComplexInstanceNorm1d(3)(Z[0]), ValueError, r"axis 0, got 4 in shape \(4, 3\)"),
+        (lambda: cn.ComplexLayerNorm(3)(Z.to_sparse()), TypeError, "must be dense"),
+        (lambda: ops.complex_rms_norm(Z, (4, 3), torch.ones(4, 3, 3)), ValueError, r"\(4, 3, 3\)"),
+        (lambda: cn.for_inference(cn.ComplexLayerNorm((3, 4)))(Z), ValueError, "must end in"),
+        (lambda: cn.for_inference(cn.ComplexGroupNorm(2, 2))(Z), ValueError, "2 complex channels"),
+        (lambda: cn.for_inference(cn.ComplexInstanceNorm3d(4))(Z), ValueError, "4D or 5D"),
         (lambda: ops.complex_group_norm(Z, 3), ValueError, "num_groups must divide"),
         (lambda: ops.complex_group_norm(Z, 2, torch.ones(2)), ValueError, "weight must have shape"),
         (lambda: ops.complex_group_norm(Z, 2, None, torch.ones(4)), ValueError, "bias must have"),
@@ -193,6 +200,21 @@ def test_own_checkpoint_loads_even_if_its_shapes_could_be_another_librarys():
     layer = cn.ComplexRMSNorm((2, 2, 5))
     layer.load_state_dict({"weight": torch.full((2, 2, 5), 3.0)})
     assert layer.weight.eq(3).all()
+
+
+def test_normalized_shape_may_be_any_sequence_of_integers():
+    for shape in (range(3, 5), np.array([3, 4]), torch.Size([3, 4])):
+        assert cn.ComplexLayerNorm(shape).normalized_shape == (3, 4)
+
+
+def test_fused_instance_norm_without_a_batch_axis_gives_what_it_gave_unfused():
+    layer, x = cn.ComplexInstanceNorm2d(4, layout="last"), torch.randn(4, 4, 5, 2)
+    model = nn.Sequential(layer, nn.PReLU(4))
+    nn.init.uniform_(model[1].weight)
+    expected = model(x)
+    cn.convert(model, example=(torch.randn(2, 4, 3, 5, 2),))
+    assert layer._fusion is not None
+    assert torch.equal(model(x), expected)
 
 
 def test_repr_shows_what_was_chosen():

@@ -1,5 +1,6 @@
 // The passes of layer norm: along each row, with the row's map in registers and the parameters
-// coming from a table.
+// coming from a table. They reuse the loops of planes order, to which each row is a channel with
+// one plane: `block.channels` counts the rows.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +26,7 @@ struct Rows {
   static int lane_of(int sample) { return Operand::lane_of(sample); }
 
   static CN_INLINE const Affine<V>& at(const Real* parameters, int64_t column) {
-    return *reinterpret_cast<const Affine<V>*>(parameters + 6 * column);
+    return *reinterpret_cast<const Affine<V>*>(parameters + kNumbersPerColumn * column);
   }
 
   [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* sums) {
@@ -49,8 +50,7 @@ struct Rows {
     if (streams) Operand::end_streaming();
   }
 
-  // Adding up the lanes is four more terms at most. A row that is short enough even so needs no
-  // float64 before its end.
+  // Summing the lanes adds at most four roundings, so a short row can stay in float32 to its end.
   template <class Add>
   static CN_INLINE void sum_along_row(const Block& block, AffineGradients& result, Add add) {
     if (block.width > (kTermsPerFlush - 4) * kPack) {

@@ -154,10 +154,10 @@ def _configuration(owner: nn.Module, name: str, renamed: dict[str, str]) -> Conf
         row = check_normalized_shape(attributes.get("normalized_shape", channels))
         attributes["normalized_shape"], channels = row, math.prod(row)
     return Configuration(
-        channels,
-        attributes["eps"],
-        attributes.get("momentum"),
-        any(isinstance(tensor, nn.Parameter) for tensor in own_state(owner).values()),
-        attributes.get("track_running_stats", bool(list(owner.buffers()))),
+        channels=channels,
+        eps=attributes["eps"],
+        momentum=attributes.get("momentum"),
+        affine=any(isinstance(tensor, nn.Parameter) for tensor in own_state(owner).values()),
+        track_running_stats=attributes.get("track_running_stats", bool(list(owner.buffers()))),
         options={key: attributes[key] for key in library.options if key in attributes},
     )

@@ -1,7 +1,7 @@
 """Turns bad arguments into exceptions before anything changes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 
 import torch
@@ -16,9 +16,14 @@ _LAYOUTS = {None: COMPLEX_OR_PAIR, "last": LAST, "halves": HALVES}
 _REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COMPLEX_DTYPES = (torch.complex64, torch.complex128, torch.complex32)
 _FORMS = (
-    'a complex tensor, a tuple (re, im), or a real tensor with layout="last" for (N, C, ..., 2) '
-    'or layout="halves" for (N, 2C, ...)'
+    'a complex tensor, a tuple (re, im), or a real tensor with layout="last" for (..., 2) or '
+    'layout="halves" for twice the channels'
 )
+
+
+def as_input(tensors: Tensors) -> Input:
+    """The way back from `check_form`."""
+    return tensors[0] if len(tensors) == 1 else (tensors[0], tensors[1])
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -54,7 +59,7 @@ def check_groups(num_groups: int, channels: int) -> int:
 
 
 def check_normalized_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     if not sizes:
         raise ValueError(f"normalized_shape must have at least one axis, got {shape}")
     return tuple([check_count("normalized_shape", size) for size in sizes])
@@ -167,10 +172,15 @@ def check_ndim(ndim: int, allowed: Sequence[int]) -> None:
         raise ValueError(f"expected {expected} complex input (got {ndim}D input)")
 
 
+def check_dense(input: Tensors) -> None:
+    for tensor in input:
+        if tensor.layout != torch.strided:
+            raise TypeError(f"input must be dense, got {_describe(tensor)}")
+
+
 def check_tensors(call: Call) -> None:
     """Check what the functions above do not. The kernels' binding makes the same checks, faster."""
-    if any(tensor.layout != torch.strided for tensor in call.input):
-        raise TypeError(f"input must be dense, got {_describe(call.input[0])}")
+    check_dense(call.input)
     if any(map(is_distributed, call.input)):
         raise TypeError(
             "input must be an ordinary tensor, got a DTensor. Call the layer on input.to_local(), "

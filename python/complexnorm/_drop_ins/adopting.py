@@ -38,8 +38,8 @@ def around(
     original, children, state_format = source.module, source.children, LIBRARIES[name].state
     layer: BaseDropIn
     if LIBRARIES[name].kind == "batch":
-        kind = SplitDropIn if children else ConvertedBatchNorm
-        layer = without_state(kind, name, call_style, arguments, children, configuration)
+        layer_class = SplitDropIn if children else ConvertedBatchNorm
+        layer = without_state(layer_class, name, call_style, arguments, children, configuration)
     else:
         layer = per_sample_without_state(name, call_style, arguments, configuration)
     layer.training = original.training

@@ -40,6 +40,11 @@ class BaseDropIn(FusableNorm):
         self._arguments = tuple(arguments)
         self.activation = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activation" and value is not None and self._kind() in ("layer", "rms"):
+            raise ValueError("a layer or RMS norm takes no activation. Put the module after it.")
+        super().__setattr__(name, value)
+
     def _kind(self) -> Kind:
         return LIBRARIES[self._library].kind
 

@@ -40,9 +40,9 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
         raise TypeError(message) from None
     arguments = library.arguments.split()
     if library.kind == "batch":
-        kind = SplitDropIn if library.children else DropIn
+        layer_class = SplitDropIn if library.children else DropIn
         layer: BaseDropIn = without_state(
-            kind, name, library.call_style, arguments, library.children, configuration
+            layer_class, name, library.call_style, arguments, library.children, configuration
         )
     elif library.children:
         children = {child: _real_norm(library.kind, configuration) for child in library.children}
@@ -109,7 +109,7 @@ def per_sample_without_state(
 
 
 def without_state(
-    kind: type[DropIn],
+    layer_class: type[DropIn],
     name: str,
     call_style: CallStyle,
     arguments: Sequence[str],
@@ -117,7 +117,7 @@ def without_state(
     configuration: Configuration,
 ) -> DropIn:
     _check_configuration(configuration)
-    layer = kind(name, call_style, arguments, int(configuration.channels))
+    layer = layer_class(name, call_style, arguments, int(configuration.channels))
     if isinstance(layer, SplitDropIn):
         layer._parts = tuple(children)
         for child in children:

@@ -7,7 +7,7 @@ from .._core.call import RMS, WHITEN, Call
 from .._core.checks import Input, check_channels, check_form, check_groups
 from .._core.packing import Tensors
 from .._libraries.table import LIBRARIES
-from .._routes.per_sample import along_row, group_settings, normalize_rows, row_settings
+from .._routes.per_sample import group_settings, normalize_rows, row_call, row_settings
 from .base import BaseDropIn
 
 
@@ -51,13 +51,10 @@ class LayerNormDropIn(BaseDropIn):
         return normalize_rows(input, layout, self.normalized_shape, self._describe, self._run)
 
     def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        library, shape = LIBRARIES[self._library], self.normalized_shape
+        library = LIBRARIES[self._library]
         weight, bias, *_ = self._state(library)
-        packings = library.state.packings
-        return Call(
-            input,
-            row_settings(layout, channel_dim, self.eps, RMS if library.kind == "rms" else WHITEN),
-            weight=along_row("weight", weight, shape, packings.weight),
-            bias=along_row("bias", bias, shape, packings.bias),
-            packings=packings,
+        statistic = RMS if library.kind == "rms" else WHITEN
+        settings = row_settings(layout, channel_dim, self.eps, statistic)
+        return row_call(
+            input, settings, self.normalized_shape, weight, bias, library.state.packings
         )

@@ -63,7 +63,7 @@ def _stacked(input: Tensor, axis: int, normalize: Normalize) -> Any:
 
 
 def _has_halves_elsewhere(input: Any, axis: int | None) -> bool:
-    """Than along the channels."""
+    """Whether they lie on another axis than the channels'."""
     if axis is None or axis == 1 or isinstance(input, (tuple, list)):
         return False
     return not isinstance(input, Tensor) or not (input.is_complex() or axis == 1 - input.ndim)

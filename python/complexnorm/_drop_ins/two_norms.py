@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.call import HALVES, SPLIT, Call, Settings
-from .._core.checks import Input, check_form
-from .._core.packing import SEPARATE, Tensors
+from .._core.checks import Input, as_input, check_form
+from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
 from .._layers.activation import call_activation
 from .._libraries.state_formats import PER_PART
 from .._libraries.table import Kind
 from .._reference.forms import join_parts, split_parts
 from .._routes.per_sample import (
-    along_row,
     count_values,
     group_settings,
     normalize_rows,
+    row_call,
     row_settings,
 )
 from .base import WithChildren, joint_state
@@ -65,7 +65,8 @@ class TwoNormsDropIn(WithChildren):
 
     def _normalize(self, input: Input, layout: str | None) -> Any:
         re, im = self._state_owners()
-        if isinstance(input, tuple) and _are_unlike(input):  # as a query and its keys may be
+        # The two arguments may be no parts at all, but a query and its keys, say.
+        if isinstance(input, tuple) and _are_unlike(input) and self.activation is None:
             return re(input[0]), im(input[1])
         settings = settings_of(re)
         state = None
@@ -87,7 +88,9 @@ class TwoNormsDropIn(WithChildren):
         ):
             return self._call_children(input, layout)
         of_groups = group_settings(code, 1, re.eps, SPLIT, channels // groups)
-        return self._run(Call(tensors, of_groups, weight, bias, packings=PER_PART.packings))
+        return self._run(
+            Call(tensors, of_groups, weight=weight, bias=bias, packings=PER_PART.packings)
+        )
 
     def _normalize_rows(
         self, input: Input, layout: str | None, weight: Tensors, bias: Tensors
@@ -95,13 +98,8 @@ class TwoNormsDropIn(WithChildren):
         shape = self._shape()
 
         def describe(rows: Tensors, code: int, channel_dim: int) -> Call:
-            return Call(
-                rows,
-                row_settings(code, channel_dim, self.eps, SPLIT),
-                weight=along_row("weight", weight, shape, SEPARATE),
-                bias=along_row("bias", bias, shape, SEPARATE),
-                packings=PER_PART.packings,
-            )
+            settings = row_settings(code, channel_dim, self.eps, SPLIT)
+            return row_call(rows, settings, shape, weight, bias, PER_PART.packings)
 
         return normalize_rows(input, layout, shape, describe, self._run)
 
@@ -111,8 +109,10 @@ class TwoNormsDropIn(WithChildren):
         (re, im), (x_re, x_im) = self._state_owners(), split_parts(tensors, settings)
         output = join_parts((re(x_re), im(x_im)), tensors, settings)
         if self.activation is not None:
+            if ndim < _BATCHED_NDIM.get(type(re), 0):
+                raise ValueError(f"with an activation, input needs a batch axis, got {ndim}D input")
             output = call_activation(self.activation, output, settings)
-        return output[0] if len(output) == 1 else (output[0], output[1])
+        return as_input(output)
 
 
 def _are_unlike(pair: tuple[Any, ...]) -> bool:

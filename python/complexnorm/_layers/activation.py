@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._core.call import ROWS, Call, Settings
+from .._core.call import Call, Settings
 from .._core.checks import Input
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
@@ -47,9 +47,7 @@ def placed_with_state(
 def normalize_and_activate(call: Call, activation: object, channels: int) -> Input:
     """The activation is looked at in every call, as it may have been changed or replaced."""
     if isinstance(activation, nn.Module) and not (
-        type(activation).forward in _FUSABLE
-        and call_is_only_forward(activation)
-        and call.settings.pooling != ROWS
+        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
     ):
 
         def both(call: Call) -> Tensors:

@@ -14,8 +14,9 @@ class FusableNorm(ComplexNorm):
     activation: Activation | None
     _fusion: Fusion | None = None
 
-    def _run(self, call: Call) -> Input:
+    def _run(self, call: Call, may_fuse: bool = True) -> Input:
         activation = self._modules.get("activation")  # getattr is ten times slower for a module
         if activation is not None or (activation := self.activation) is not None:
             return normalize_and_activate(call, activation, self._channels())
-        return normalize(call) if self._fusion is None else self._fusion.normalize(self, call)
+        fusion = self._fusion
+        return fusion.normalize(self, call) if fusion is not None and may_fuse else normalize(call)

@@ -75,25 +75,29 @@ class GroupedNorm(NativeNorm, FusableNorm):
         tensors, layout, ndim = check_form(input, self.layout)
         batched = self._batched_ndim
         if batched is None or ndim == batched:
-            return self._normalize(tensors, layout, ndim)
+            return self._run(self._checked_call(tensors, layout, ndim))
         check_ndim(ndim, (batched - 1, batched))
-        y = self._normalize(tuple([part.unsqueeze(0) for part in tensors]), layout, batched)
+        if self.channel_dim % batched:  # so that an error shows the caller's own shape
+            check_channels(tensors, layout, ndim, self.channel_dim % batched - 1, self._channels())
+        entry = tuple([part.unsqueeze(0) for part in tensors])
+        # An activation outside the layer would find its channels on another axis.
+        y = self._run(self._checked_call(entry, layout, batched), may_fuse=False)
         return y.squeeze(0) if isinstance(y, Tensor) else (y[0].squeeze(0), y[1].squeeze(0))
 
     _forward = forward
 
-    def _normalize(self, input: Tensors, layout: int, ndim: int) -> Input:
+    def _checked_call(self, input: Tensors, layout: int, ndim: int) -> Call:
         check_channels(input, layout, ndim, self.channel_dim, self._channels())
         call = self._describe(input, layout, self.channel_dim % ndim)
         self._check_sizes(input, layout)
-        return self._run(call)
+        return call
 
     def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
         members = self._channels_per_group()
         settings = group_settings(layout, channel_dim, self.eps, self._statistic(), members)
         return Call(input, settings, weight=self._parameter("weight"), bias=self._parameter("bias"))
 
-    def _repr_with(self, sizes: str) -> str:
+    def _repr_after(self, sizes: str) -> str:
         return self._repr_of(
             sizes, ("eps", "affine"), whiten=True, circular=False, layout=None, channel_dim=1
         )
@@ -152,7 +156,7 @@ class ComplexGroupNorm(GroupedNorm):
         check_group_sizes(input, layout, self.num_groups)
 
     def extra_repr(self) -> str:
-        return self._repr_with(f"{self.num_groups}, {self.num_channels}")
+        return self._repr_after(f"{self.num_groups}, {self.num_channels}")
 
 
 class ComplexInstanceNorm(GroupedNorm):
@@ -205,7 +209,7 @@ class ComplexInstanceNorm(GroupedNorm):
             )
 
     def extra_repr(self) -> str:
-        return self._repr_with(str(self.num_features))
+        return self._repr_after(str(self.num_features))
 
 
 class ComplexInstanceNorm1d(ComplexInstanceNorm):

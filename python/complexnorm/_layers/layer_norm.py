@@ -12,9 +12,11 @@ from .._core.checks import Input, check_eps, check_layout, check_normalized_shap
 from .._core.packing import Tensors
 from .._libraries.constructors import Device
 from .._routes.normalize import normalize
-from .._routes.per_sample import along_row, normalize_rows, row_settings
+from .._routes.per_sample import normalize_rows, row_call, row_settings
 from .fx import find_proxy, record_call
 from .native import NativeNorm
+
+_SHOWN = ("eps", "elementwise_affine")
 
 
 class RowNorm(NativeNorm):
@@ -45,16 +47,9 @@ class RowNorm(NativeNorm):
         return math.prod(self.normalized_shape)
 
     def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        return Call(
-            input,
-            row_settings(layout, channel_dim, self.eps, self._statistic()),
-            weight=along_row("weight", self._parameter("weight"), self.normalized_shape),
-            bias=along_row("bias", self._parameter("bias"), self.normalized_shape),
-        )
-
-    def _repr_with(self, **defaults: object) -> str:
-        always = "eps", "elementwise_affine"
-        return self._repr_of(str(self.normalized_shape), always, **defaults, layout=None)
+        weight, bias = self._parameter("weight"), self._parameter("bias")
+        settings = row_settings(layout, channel_dim, self.eps, self._statistic())
+        return row_call(input, settings, self.normalized_shape, weight, bias)
 
 
 class ComplexLayerNorm(RowNorm):
@@ -100,7 +95,9 @@ class ComplexLayerNorm(RowNorm):
         self.reset_parameters()
 
     def extra_repr(self) -> str:
-        return self._repr_with(whiten=True, circular=False)
+        return self._repr_of(
+            str(self.normalized_shape), _SHOWN, whiten=True, circular=False, layout=None
+        )
 
 
 class ComplexRMSNorm(RowNorm):
@@ -130,4 +127,4 @@ class ComplexRMSNorm(RowNorm):
         return RMS
 
     def extra_repr(self) -> str:
-        return self._repr_with()
+        return self._repr_of(str(self.normalized_shape), _SHOWN, layout=None)

@@ -61,7 +61,7 @@ class Arrangement:
             self.pooled_axes = self.cell_axes = [self.member_axis]
 
     def samples(self, tensors: Tensors) -> Tensor:
-        """Where they lie, unless they are a pair."""
+        """A view of the tensor. A pair is stacked, which copies it."""
         x, axis = parts_first(tensors, self._settings), self._settings.channel_dim + 1
         if self._settings.pooling == GROUP:
             return split_axis(x, axis, self._channel_shape[axis - 1 : axis + 1])

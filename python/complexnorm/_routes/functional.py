@@ -18,7 +18,7 @@ from .._core.checks import (
 )
 from .._core.packing import Tensors
 from .normalize import normalize
-from .per_sample import along_row, check_group_sizes, group_settings, normalize_rows, row_settings
+from .per_sample import check_group_sizes, group_settings, normalize_rows, row_call, row_settings
 
 AnyForm = TypeVar("AnyForm", Tensor, tuple[Tensor, Tensor])
 
@@ -167,12 +167,8 @@ def _row_norm(
     shape = check_normalized_shape(normalized_shape)
 
     def describe(rows: Tensors, code: int, channel_dim: int) -> Call:
-        return Call(
-            rows,
-            row_settings(code, channel_dim, eps, statistic),
-            weight=along_row("weight", present(weight), shape),
-            bias=along_row("bias", present(bias), shape),
-        )
+        settings = row_settings(code, channel_dim, eps, statistic)
+        return row_call(rows, settings, shape, present(weight), present(bias))
 
     return normalize_rows(input, layout, shape, describe, normalize)
 

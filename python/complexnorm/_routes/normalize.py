@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from .._core.call import BATCH, COMPLEX_OR_PAIR, Call, Update, UpdateCall, channels_of
-from .._core.checks import Input, check_momentum, check_tensors
+from .._core.checks import Input, as_input, check_momentum, check_tensors
 from .._core.packing import Tensors
 from .._core.torch_private import (
     below_autograd,
@@ -52,7 +52,7 @@ def normalize(call: Call) -> Input:
         output = differentiable(call, _visible_in_place)
     else:
         output = _visible_in_place(call) if route == "visible" else _overwrite(call, _plain)
-    return output[0] if len(output) == 1 else (output[0], output[1])
+    return as_input(output)
 
 
 def run_in_steps(call: Call, out_of_place: Forward) -> Input:
@@ -64,7 +64,7 @@ def run_in_steps(call: Call, out_of_place: Forward) -> Input:
         output = _overwrite(call, out_of_place)
     else:
         output = out_of_place(call)
-    return output[0] if len(output) == 1 else (output[0], output[1])
+    return as_input(output)
 
 
 def _check_batch(call: Call) -> None:
@@ -72,12 +72,12 @@ def _check_batch(call: Call) -> None:
     settings, x, update = call.settings, call.input[0], call.update
     if settings.process_group is None:
         numel = x.numel()
-        per_sample = channels_of(call.input, settings) * (
+        of_one_value_each = channels_of(call.input, settings) * (
             1 if settings.layout == COMPLEX_OR_PAIR else 2
         )
         if numel == 0:
             call.update = None
-        elif numel == per_sample:
+        elif numel == of_one_value_each:
             raise ValueError(
                 "Expected more than 1 value per channel when training, got input of shape "
                 f"{tuple(x.shape)}"

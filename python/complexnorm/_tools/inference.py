@@ -14,7 +14,8 @@ from .._layers.base import ComplexNorm, statistics_dtype
 from .._layers.fusion import unfuse
 from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
-from .inference_layers import Arithmetic, InferenceNorm, PerSampleWhitening, RealNorm, Whitening
+from .inference_layers import Arithmetic, InferenceNorm, RealNorm
+from .inference_whitening import PerSampleWhitening, Whitening
 from .tree import replace_modules
 
 
@@ -49,7 +50,7 @@ def _check_nothing_is_lost(title: str, layer: Any) -> None:
 def _plain(layer: nn.Module) -> nn.Module | None:
     if not isinstance(layer, ComplexNorm):
         return None
-    channel_dim, interface = _channel_dim(layer), {}
+    channel_dim, interface = _channel_dim(layer), _expected_shape(layer)
     norms = (
         _real_norms(layer) if isinstance(layer, WithChildren) else _whitening(layer, channel_dim)
     )
@@ -57,9 +58,20 @@ def _plain(layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, BaseDropIn):
         layout = layer._form if layer._form in ("last", "halves") else None
         names = "_form", "_arguments", "_library", "complex_axis"
-        interface = {name: getattr(layer, name) for name in names}
+        interface |= {name: getattr(layer, name) for name in names}
     activation = getattr(layer, "activation", None)
     return InferenceNorm(Arithmetic(norms, activation, layout, channel_dim), interface)
+
+
+def _expected_shape(layer: ComplexNorm) -> dict[str, Any]:
+    if isinstance(layer, WithChildren):  # which check for themselves
+        return {}
+    ndim = _batched_ndim(layer)
+    return {
+        "_row": getattr(layer, "normalized_shape", None),
+        "_channels": layer._channels(),
+        "_ndims": ndim and (ndim - 1, ndim),
+    }
 
 
 def _batched_ndim(layer: ComplexNorm) -> int | None:

@@ -1,0 +1,152 @@
+"""The norms' arithmetic for `for_inference`. torch.fx traces through it, so it tests no tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.call import CIRCULAR, RMS, ROWS, SPLIT, WHITEN, Call, moments_are_about_zero
+from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_whitening
+
+_STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "circular"}
+
+
+def _spread(values: Tensor, x: Tensor, channel_dim: int) -> Tensor:
+    """One value for each channel, in the shape that broadcasts over `x`."""
+    later_axes = (-1 - channel_dim) if channel_dim < 0 else x.dim() - 1 - channel_dim
+    return values.reshape([-1] + [1] * later_axes)
+
+
+def _weight_and_bias(call: Call, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Matrices and vectors in float64, whatever `call` has of them in native shapes."""
+    zeros = like.new_zeros(channels, 2, dtype=torch.float64)
+    weight = call.weight[0].double() if call.weight else zeros + 1
+    if weight.ndim < 3:
+        weight = (zeros + weight.reshape(channels, -1)).diag_embed()
+    return weight, call.bias[0].double() if call.bias else zeros
+
+
+def _whitened_parts(
+    re: Tensor, im: Tensor, moments: list[Tensor], statistic: str, eps: float, floor: float
+) -> tuple[Tensor, Tensor]:
+    """`moments` are xx, xy, yy. This is `as_used` again, in a form that TorchScript takes."""
+    xx, xy, yy = moments
+    if statistic != "whiten":
+        xy = xy * 0
+    if statistic == "circular":
+        xx = xx + yy
+        yy = xx
+    root = inverse_root(xx, xy, yy, eps, floor)
+    return root[0, 0] * re + root[0, 1] * im, root[1, 0] * re + root[1, 1] * im
+
+
+class Whitening(nn.Module):
+    """Subtracts the mean, and applies one matrix and offset."""
+
+    mean: Tensor
+    own: Tensor
+    other: Tensor
+    offset: Tensor
+    swap: Tensor
+
+    def __init__(self, call: Call, channels: int, like: Tensor) -> None:
+        """`call` has its state in native shapes. Ours gets the dtype and device of `like`."""
+        super().__init__()
+        settings = call.settings
+        self.from_batch, self.eps, self.floor = (
+            settings.batch_statistics,
+            float(settings.eps),
+            FLOAT64_FLOOR,
+        )
+        self.statistic, self.correction = _STATISTICS[settings.statistic], settings.correction
+        self.centre, self.scale = settings.centre, settings.scale
+        # A layer without state has no device to put a matrix on.
+        self.has_state = bool(call.running_cov + call.weight + call.bias)
+        matrix, offset = _weight_and_bias(call, channels, like)
+        mean = torch.zeros_like(offset)
+        if not self.from_batch:
+            whitening = running_whitening(call.running_cov[0].movedim(0, -1), settings)
+            mean = call.running_mean[0].double() if self.centre else mean
+            matrix = matrix @ whitening.movedim(-1, 0) if self.scale else matrix
+        (xx, xy), (yx, yy) = matrix.permute(1, 2, 0)
+        # All are laid out as halves. A row of the matrix multiplies the part itself, or the other.
+        buffers = {
+            "mean": mean.t().flatten(),
+            "own": torch.cat([xx, yy]),
+            "other": torch.cat([xy, yx]),
+            "offset": offset.t().flatten(),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value.detach().to(like.dtype, copy=True))
+        self.register_buffer("swap", torch.arange(2 * channels, device=like.device).roll(channels))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "whiten" in state:  # as pickles had it before there were more than two statistics
+            state["statistic"] = "whiten" if state.pop("whiten") else "split"
+        super().__setstate__(state)
+
+    def forward(self, x: Tensor, channel_dim: int) -> Tensor:
+        """On halves. The result is at least as wide as the state."""
+        if self.from_batch:
+            centred = self._whitened(x, channel_dim)
+        else:
+            centred = x - _spread(self.mean, x, channel_dim)
+        if not self.has_state:
+            return centred
+        swapped = centred.index_select(channel_dim, self.swap)
+        mixed = swapped * _spread(self.other, x, channel_dim) + _spread(self.offset, x, channel_dim)
+        return centred * _spread(self.own, x, channel_dim) + mixed
+
+    def _whitened(self, x: Tensor, channel_dim: int) -> Tensor:
+        moved = x.double().transpose(0, channel_dim)
+        rows = moved.flatten(1)
+        centred = rows - rows.mean(1, keepdim=True)
+        rows = centred if self.centre else rows
+        if self.scale:
+            re, im = centred.chunk(2)
+            freedom = rows.size(1) - self.correction
+            moments = [p.sum(1, keepdim=True) / freedom for p in (re * re, re * im, im * im)]
+            re, im = rows.chunk(2)
+            re, im = _whitened_parts(re, im, moments, self.statistic, self.eps, self.floor)
+            rows = torch.cat([re, im])
+        return rows.reshape_as(moved).transpose(0, channel_dim)
+
+
+class PerSampleWhitening(nn.Module):
+    """A group, instance, layer or RMS norm, in float64."""
+
+    coefficients: Tensor
+
+    def __init__(self, call: Call, channels: int, first_axis: int, like: Tensor) -> None:
+        """The axes before `first_axis` are not pooled. The rest is as in `Whitening`."""
+        super().__init__()
+        settings = call.settings
+        self.first_axis, self.channels = first_axis, channels
+        self.sets = 1 if settings.pooling == ROWS else channels // settings.set_channels
+        self.statistic, self.eps = _STATISTICS[settings.statistic], float(settings.eps)
+        self.centre, self.scale = not moments_are_about_zero(settings), settings.scale
+        self.floor, self.has_state = FLOAT64_FLOOR, bool(call.weight + call.bias)
+        weight, bias = _weight_and_bias(call, channels, like)
+        coefficients = torch.cat([weight.flatten(1), bias], 1).t().unsqueeze(-1)
+        self.register_buffer("coefficients", coefficients.detach().to(like.dtype).contiguous())
+
+    def forward(self, x: Tensor, channel_dim: int) -> Tensor:
+        """On halves."""
+        re, im = x.double().transpose(self.first_axis, channel_dim).chunk(2, self.first_axis)
+        y_re, y_im = self._normalized(re.flatten(self.first_axis), im.flatten(self.first_axis))
+        y = torch.cat([y_re.reshape_as(re), y_im.reshape_as(im)], self.first_axis)
+        return y.transpose(self.first_axis, channel_dim)
+
+    def _normalized(self, re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+        re, im = re.unflatten(-1, (self.sets, -1)), im.unflatten(-1, (self.sets, -1))
+        if self.centre:
+            re, im = re - re.mean(-1, keepdim=True), im - im.mean(-1, keepdim=True)
+        if self.scale:
+            moments = [p.mean(-1, keepdim=True) for p in (re * re, re * im, im * im)]
+            re, im = _whitened_parts(re, im, moments, self.statistic, self.eps, self.floor)
+        if not self.has_state:
+            return re, im
+        re = re.flatten(-2).unflatten(-1, (self.channels, -1))
+        im = im.flatten(-2).unflatten(-1, (self.channels, -1))
+        c = self.coefficients
+        return c[0] * re + c[1] * im + c[4], c[2] * re + c[3] * im + c[5]
