@@ -37,7 +37,10 @@ Make = Callable[[], Contender]
 
 
 def _fastest_eager(case: Case, checked_step: Callable[[Make], Step]) -> tuple[str, Step]:
-    rivals: dict[str, Make] = {"plain": partial(contenders.plain, case), **contenders.other_libraries(case)}
+    rivals: dict[str, Make] = {
+        "plain": partial(contenders.plain, case),
+        **contenders.other_libraries(case),
+    }
     steps = {name: checked_step(make) for name, make in rivals.items()}
     fastest = min(steps, key=lambda name: min(time_calls(steps[name]) for _ in range(2)))
     return fastest, steps[fastest]
