@@ -7,3 +7,7 @@
 #else
 #define CN_INLINE inline __attribute__((always_inline))
 #endif
+
+// For a lambda that is the body of an inner loop. In spite of [[gnu::flatten]], GCC leaves some of
+// these as calls, and the loop's sums and coefficients then live in memory.
+#define CN_INLINE_LAMBDA __attribute__((always_inline))

@@ -120,11 +120,10 @@ void run_waves_into_terms(const BackwardPhases<Real>& phases, const Tiling& tili
 }
 
 template <template <class> class Phases, class Job>
-void run_phases(const Job& job, bool has_fresh_output, const ThreadPool& pool,
-                ScratchGuard& scratch) {
+void run_phases(const Job& job, bool streams, const ThreadPool& pool, ScratchGuard& scratch) {
   const Geometry& geometry = job.geometry;
   if (geometry.channels == 0) return;
-  const Tiling tiling(geometry, has_fresh_output && is_worth_streaming(geometry, pool));
+  const Tiling tiling(geometry, streams);
   const InstructionSet& isa = current_isa();
   const auto run = [&](const auto& phases) {
     if constexpr (std::is_same_v<Job, BackwardJob>) {
@@ -140,18 +139,20 @@ void run_phases(const Job& job, bool has_fresh_output, const ThreadPool& pool,
 }  // namespace
 
 void run(const MomentsJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
-  run_phases<MomentsPhases>(job, /*has_fresh_output=*/false, pool, scratch);
+  run_phases<MomentsPhases>(job, /*streams=*/false, pool, scratch);
 }
 
 void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   const bool has_fresh_output = job.output.re != job.input.re;
   if (has_fresh_output) request_huge_pages(job.geometry, job.output);
-  run_phases<ForwardPhases>(job, has_fresh_output, pool, scratch);
+  const bool streams = has_fresh_output && is_worth_streaming(job.geometry, job.reduces(), pool);
+  run_phases<ForwardPhases>(job, streams, pool, scratch);
 }
 
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
-  run_phases<BackwardPhases>(job, bool(job.grad_input), pool, scratch);
+  const bool streams = job.grad_input && is_worth_streaming(job.geometry, job.reduces(), pool);
+  run_phases<BackwardPhases>(job, streams, pool, scratch);
   if (const SharedSlopeGradient& shared = job.shared_slope) {
     shared.total.set(OneChannel{0},
                      std::accumulate(shared.terms, shared.terms + job.geometry.channels, 0.0));

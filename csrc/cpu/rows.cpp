@@ -22,8 +22,10 @@ namespace {
 constexpr int64_t kMostTiles = 64;
 
 struct RowTiling {
-  RowTiling(const Geometry& geometry, bool has_column_sums, bool streams)
-      : rows(geometry.outer), columns(geometry.channels), streams(streams) {
+  RowTiling(const Geometry& geometry, bool has_column_sums, const ThreadPool& pool)
+      : rows(geometry.outer),
+        columns(geometry.channels),
+        streams(is_worth_streaming(geometry, /*reduces=*/true, pool)) {
     const int64_t even_share = ceil_div(columns, ceil_div(columns, kMaxRowPiece));
     piece = ceil_div(even_share, kWidestVector) * kWidestVector;
     pieces = ceil_div(columns, piece);
@@ -158,7 +160,7 @@ void for_each_chunk(const RowTiling& tiling, int64_t slots, const ThreadPool& po
 template <class Real>
 void run_rows(const RowForwardJob& job, const RowKernels<Real>& kernels, const ThreadPool& pool,
               ScratchGuard& scratch) {
-  const RowTiling tiling(job.geometry, false, is_worth_streaming(job.geometry, pool));
+  const RowTiling tiling(job.geometry, /*has_column_sums=*/false, pool);
   const int64_t sums_per_tile = tiling.pieces * kChunkRows;
   ParameterTable<Real> parameters(job.parameters, tiling);
   scratch.require_room(parameters.bytes() + sums_per_tile * sizeof(Moments));
@@ -200,7 +202,7 @@ void store_gradients(const ParameterGradients& gradients, const double* table,
 template <class Real>
 void run_rows(const RowBackwardJob& job, const RowKernels<Real>& kernels, const ThreadPool& pool,
               ScratchGuard& scratch) {
-  const RowTiling tiling(job.geometry, bool(job.gradients), is_worth_streaming(job.geometry, pool));
+  const RowTiling tiling(job.geometry, bool(job.gradients), pool);
   // Each slot has its columns' sums and then its rows'. A single tile's sums are their own total.
   const int64_t table_size = job.gradients ? tiling.table_size() : 0;
   const int64_t total_size = tiling.tiles > 1 ? table_size : 0;

@@ -38,11 +38,12 @@ struct ThreadPool {
 };
 
 // An output that is too large to stay in cache is not worth reading in before it is overwritten.
-// With an elementwise layer before and after ours, two threads gained from 6 MiB on with
-// Zen 4, and from 12 MiB on with other processors.
-inline bool is_worth_streaming(const Geometry& geometry, const ThreadPool& pool) {
-  constexpr int64_t kLeastBytesPerThread = 4 << 20;
-  return geometry.bytes() >= kLeastBytesPerThread * pool.threads;
+// The sizes were measured with an elementwise layer before and after ours. A job that reduces reads
+// its input twice, so it gains sooner from an output that does not evict it. 16-bit data does not,
+// because its time goes to arithmetic.
+inline bool is_worth_streaming(const Geometry& geometry, bool reduces, const ThreadPool& pool) {
+  const int64_t least_mib_per_thread = reduces && size_of(geometry.dtype) > 2 ? 4 : 6;
+  return geometry.bytes() >= (least_mib_per_thread << 20) * pool.threads;
 }
 
 }  // namespace complexnorm::cpu

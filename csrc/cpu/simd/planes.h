@@ -59,7 +59,7 @@ struct Planes {
     Sums<Wide> total{};
     Sums<V> recent{};
     int terms = 0;
-    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
+    for_each_pack(block, [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
       add(recent, row, column, count);
       if (++terms < kTermsPerFlush) return;
       total = merge(total, widen(recent));
@@ -75,7 +75,8 @@ struct Planes {
     Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
     if constexpr (Operand::kIs16Bit) {
       const OffsetSums<double> sums = sum_in_short_runs<OffsetSums>(
-          block, [&](OffsetSums<V>& recent, int64_t row, int64_t column, auto count) {
+          block,
+          [&](OffsetSums<V>& recent, int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
             accumulate(recent, x.load_padded(row, column, count, padding) - padding);
           });
       const Moments moments = to_moments(sums, cast<double>(front), count);
@@ -83,7 +84,7 @@ struct Planes {
     }
     Vec2<Wide> pivot = widen(padding);
     OffsetSums<Wide> sums{};
-    for_each_pack(block, [&](int64_t row, int64_t column, auto count) {
+    for_each_pack(block, [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
       accumulate(sums, widen(x.load_padded(row, column, count, padding)) - pivot);
     });
     return to_moments(sum_lanes(sums), cast<double>(front), count);
@@ -104,10 +105,11 @@ struct Planes {
     for (int64_t c = 0; c < block.channels; ++c) {
       const Operand x(input, block, c, ahead), y(output, block, c, ahead);
       ForwardMap<V> map = broadcast<V>(maps[c]);
-      for_each_aligned_pack(block, y, [&](int64_t row, int64_t column, auto count) {
+      const auto apply = [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
         y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)),
                 streams);
-      });
+      };
+      for_each_aligned_pack(block, y, apply);
     }
     if (streams) Operand::end_streaming();
   }
@@ -124,7 +126,8 @@ struct Planes {
       // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
       Vec2<V> padding = broadcast<V>(s.front());
       const GradientSums<double> sums = sum_in_short_runs<GradientSums>(
-          block, [&](GradientSums<V>& recent, int64_t row, int64_t column, auto count) {
+          block,
+          [&](GradientSums<V>& recent, int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
             accumulate<kSaved>(recent, recovery, g.load(row, column, count),
                                s.load_padded(row, column, count, padding));
           });
@@ -142,12 +145,13 @@ struct Planes {
       const Operand g(grad_output, block, c, ahead), dx(grad_input, block, c, ahead);
       const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);
       BackwardMap<V> map = broadcast<V>(maps[c]);
-      for_each_aligned_pack(block, dx, [&](int64_t row, int64_t column, auto count) {
+      const auto apply = [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
         dx.store(
             row, column, count,
             backward_sample<kSaved>(map, g.load(row, column, count), s.load(row, column, count)),
             streams);
-      });
+      };
+      for_each_aligned_pack(block, dx, apply);
     }
     if (streams) Operand::end_streaming();
   }

@@ -42,7 +42,7 @@ struct Rows {
     for (int64_t r = 0; r < block.channels; ++r) {
       const Operand x(input, block, r, {}), y(output, block, r, kAhead);
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
-      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
+      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
         Vec2<V> z = whiten(map, x.load(0, column, count));
         y.store(0, column, count, evaluate(at(parameters, column), z), streams);
       });
@@ -58,8 +58,9 @@ struct Rows {
       return;
     }
     AffineGradientsOf<V> sums{};
-    Loops::for_each_pack(
-        block, [&](int64_t row, int64_t column, auto count) { add(sums, row, column, count); });
+    const auto add_to_sums = [&](int64_t row, int64_t column, auto count)
+                                 CN_INLINE_LAMBDA { add(sums, row, column, count); };
+    Loops::for_each_pack(block, add_to_sums);
     const AffineGradientsOf<Real> total = sum_lanes(sums);
     result = {cast<double>(total.weight), cast<double>(total.bias)};
   }
@@ -77,15 +78,14 @@ struct Rows {
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
       Vec2<V> padding = broadcast<V>(x.front());
+      const auto add = [&](auto& along, int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+        Vec2<V> g = gradient.load(0, column, count);
+        Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
+        if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
+        if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
+      };
       AffineGradients unwanted;
-      sum_along_row(block, kOfRows ? of_rows[r] : unwanted,
-                    [&](AffineGradientsOf<V>& along, int64_t, int64_t column, auto count) {
-                      Vec2<V> g = gradient.load(0, column, count);
-                      Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
-                      if (kOfRows)
-                        accumulate(along, through_weight(at(parameters, column).matrix, g), z);
-                      if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
-                    });
+      sum_along_row(block, kOfRows ? of_rows[r] : unwanted, add);
     }
     auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
     for (int64_t pack = 0; pack < packs; ++pack)
@@ -110,7 +110,7 @@ struct Rows {
       const Operand g(grad_output, block, r, {}), x(input, block, r, {});
       const Operand dx(grad_input, block, r, kAhead);
       RowBackwardMap<V> map = broadcast<V>(get_lane<Real>(maps, r));
-      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) {
+      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
         dx.store(0, column, count,
                  backward_sample(map, at(parameters, column).matrix, g.load(0, column, count),
                                  x.load(0, column, count)),
