@@ -202,7 +202,8 @@ class Operand {
   // In integers, since the address may lie past the tensor. A prefetch cannot fault.
   CN_INLINE void prefetch(int64_t at) const {
     if (bytes_ahead_ == 0) return;
-    const auto fetch = [&](const Stored* vector) {
+    // GCC takes a function that only prefetches to have no effect, and deletes the calls of it.
+    const auto fetch = [&](const Stored* vector) CN_INLINE_LAMBDA {
       __builtin_prefetch(
           reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(vector) + bytes_ahead_));
     };
