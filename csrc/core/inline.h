@@ -9,5 +9,10 @@
 #endif
 
 // For a lambda that is the body of an inner loop. In spite of [[gnu::flatten]], GCC leaves some of
-// these as calls, and the loop's sums and coefficients then live in memory.
+// these as calls, and the loop's sums and coefficients then live in memory. An unoptimised
+// build would only take longer for it.
+#ifdef __OPTIMIZE__
 #define CN_INLINE_LAMBDA __attribute__((always_inline))
+#else
+#define CN_INLINE_LAMBDA
+#endif
