@@ -71,7 +71,8 @@ class Operand {
   }
 
   CN_DEVICE Vec2<typename F::Real> sample_of_first_row(int sample) const {
-    return {widen(*address(0, 0, sample)), widen(*address(1, 0, sample))};
+    const Stored* const re = address(0, 0, sample);
+    return {widen(*re), widen(F::kStep == 2 ? re[1] : *address(1, 0, sample))};
   }
 
   // How many samples lie between the start of the row and the vector boundary before it.
@@ -89,8 +90,10 @@ class Operand {
   }
 
   // Decided for each vector, so the ends of planes and views of any alignment need no other kernel.
+  // It is one comparison because nvcc may make a branch of two, and wait for the load at its end.
   static CN_DEVICE bool is_whole_vector(const Stored* address, Mask mask) {
-    return mask == (1u << F::kPack) - 1 && reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
+    const Mask missing = mask ^ ((1u << F::kPack) - 1);
+    return (missing | unsigned(reinterpret_cast<uintptr_t>(address) % kVectorBytes)) == 0;
   }
 
   CN_DEVICE Mask readable(const Place& place) const { return view_ ? place.stored : 0; }

@@ -106,8 +106,12 @@ def test_hot_loops_store_128_bits_and_neither_divide_nor_wait_for_other_warps(pa
 
 def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
     for kernel, loops in passes:
-        if kernel.template.startswith("rows_"):  # which also load the parameters, from cache
-            assert vector_loads_before_a_wait(from_first_vector_load(loops[0])) >= 2, kernel.name
+        if kernel.template.startswith("rows_"):
+            # A round loads its parameters from cache, and last the samples of the next round.
+            for loop in loops:
+                loads = [i for i in range(len(loop)) if count([loop[i]], "LDG.E.128")]
+                least = least_in_flight(kernel)
+                assert vector_loads_before_a_wait(loop[loads[-least] :]) == least, kernel.name
             continue
         in_flight = [vector_loads_before_a_wait(from_first_vector_load(loop)) for loop in loops]
         assert in_flight == [count(loop, "LDG.E.128") for loop in loops], kernel.name

@@ -30,7 +30,7 @@ BOUNDS = [
     ("columns.cuh", "end_ - start())", "end_ - start() + 1)"),
     ("columns.cuh", "(begin_ - start(),", "(begin_ - start() - 1,"),
     ("columns.cuh", "(0, rows_ - (", "(0, rows_ + 1 - ("),
-    ("operand.cuh", "(address) % kVectorBytes == 0", "(address) % 8 == 0"),
+    ("operand.cuh", "(address) % kVectorBytes", "(address) % 8"),
     ("operand.cuh", "row * view_.outer_stride", "row * unsigned(view_.outer_stride)"),
     ("finish.cu", "unit() < units", "unit() <= units"),
     ("finish.cu", "k < per_unit", "k <= per_unit"),
