@@ -30,6 +30,8 @@ CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Ord
   // The second pass over 16-bit data is rare, and would spill with as many loads as the first.
   constexpr bool kIsSecondPass = sizeof(typename F::Stored) == 2 && std::is_same_v<T, double>;
   PackReader<Order, 1, kIsSecondPass ? 1 : kPacksInFlight<F, 1>> reader(order, x, {{x}});
+  // No load moves across this. Otherwise nvcc may wait for the pivot between the reader's loads.
+  __syncwarp();
   const Vec2<T> pivot = cast<T>(x.sample_of_first_row(order.pivot()));
   Accumulator<OffsetSums, T> offsets(per_thread[threadIdx.x].offsets);
   unsigned count = 0;  // enough for a block of 2^40 samples

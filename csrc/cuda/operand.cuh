@@ -71,8 +71,7 @@ class Operand {
   }
 
   CN_DEVICE Vec2<typename F::Real> sample_of_first_row(int sample) const {
-    const Stored* const re = address(0, 0, sample);
-    return {widen(*re), widen(F::kStep == 2 ? re[1] : *address(1, 0, sample))};
+    return {widen(*address(0, 0, sample)), widen(*address(1, 0, sample))};
   }
 
   // How many samples lie between the start of the row and the vector boundary before it.

@@ -68,6 +68,11 @@ def from_first_vector_load(instructions):
     return list(itertools.dropwhile(lambda i: not i.opcode.startswith("LDG.E.128"), instructions))
 
 
+def from_last_vector_loads(instructions, how_many):
+    loads = [at for at, i in enumerate(instructions) if i.opcode.startswith("LDG.E.128")]
+    return instructions[loads[-how_many:][0] :]
+
+
 def least_in_flight(kernel):
     return 4 if "<float" in kernel.name else 2
 
@@ -108,11 +113,7 @@ def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
     for kernel, loops in passes:
         if kernel.template.startswith("rows_"):
             # A round loads its parameters from cache, and last the samples of the next round.
-            for loop in loops:
-                loads = [i for i in range(len(loop)) if count([loop[i]], "LDG.E.128")]
-                least = least_in_flight(kernel)
-                assert vector_loads_before_a_wait(loop[loads[-least] :]) == least, kernel.name
-            continue
+            loops = [from_last_vector_loads(loop, least_in_flight(kernel)) for loop in loops]
         in_flight = [vector_loads_before_a_wait(from_first_vector_load(loop)) for loop in loops]
         assert in_flight == [count(loop, "LDG.E.128") for loop in loops], kernel.name
         assert max(in_flight) >= least_in_flight(kernel), kernel.name

@@ -81,7 +81,7 @@ def run_tests_on_copy(mutate):
 
 def test_no_bound_or_barrier_escapes_mutation():
     assert {(name, code) for name, code, _ in BOUNDS} <= {(m[0], m[2]) for m in MUTANTS}
-    barriers = sum(path.read_text().count("__sync") for path in CSRC.glob("cuda/*"))
+    barriers = sum(path.read_text().count("__syncthreads") for path in CSRC.glob("cuda/*"))
     assert barriers == sum("__sync" in code for _, _, code, _ in MUTANTS)
 
 

@@ -24,6 +24,7 @@
 #define __syncthreads() emulator::barrier(__LINE__)
 #define __syncthreads_or(vote) emulator::barrier(__LINE__, vote)
 #define __shfl_xor_sync(mask, value, lanes) emulator::shuffle(mask, value, lanes, __LINE__)
+#define __syncwarp() void(__shfl_xor_sync(0xffffffff, 0u, 0))
 #define cudaLaunchKernelEx emulator::launch
 
 namespace emulator {
