@@ -24,7 +24,10 @@ struct ChannelArray {
 
   template <class Channels, class T = NumberOf<Channels>>
   CN_INLINE T scalar(const Channels& c) const {
-    return with_stored_type(dtype, [&](auto stored) { return read(stored, entries.xx, c); });
+    // Every instruction set reads the momentum as OneChannel, and so shares this lambda (inline.h).
+    return with_stored_type(dtype, [&](auto stored) __attribute__((always_inline)) {
+      return read(stored, entries.xx, c);
+    });
   }
 
   template <class Channels, class T = NumberOf<Channels>>
