@@ -53,6 +53,10 @@ def test_compiles_with_inductor(name):
     assert_compiles(name, "inductor")
 
 
+def test_inductor_updates_a_complex_running_mean():
+    assert_compiles("complexpytorch", "inductor")
+
+
 def test_converted_split_layer_compiles_to_one_graph():
     layer, truth = cn.convert(original("asteroid"), strict=True), original("asteroid")
     layer.compile(fullgraph=True, backend="aot_eager")

@@ -27,7 +27,7 @@ from .._core.call import (
     optional,
     present,
 )
-from .._core.packing import Packings, Tensors
+from .._core.packing import COMPLEX, NATIVE, Packings, Tensors, unpack
 from .._core.torch_private import process_group_named
 
 Arguments = Mapping[str, Any]
@@ -102,18 +102,23 @@ def batch_norm_backward(call: BackwardCall) -> Gradients:
 
 def update_running_statistics(call: UpdateCall) -> None:
     update, packings = call.update, call.packings or Packings()
+    # Inductor cannot compile an op that writes to a complex tensor, or to a view of one.
+    by_copy = packings.running_mean == COMPLEX and torch.compiler.is_compiling()
+    mean = (unpack(call.running_mean, COMPLEX).clone(),) if by_copy else call.running_mean
     _ops._update_running_statistics.default(
         statistics=call.statistics,
-        running_mean=list(call.running_mean),
+        running_mean=list(mean),
         running_cov=list(call.running_cov),
         counters=list(update.counters),
-        mean_packing=packings.running_mean,
+        mean_packing=NATIVE if by_copy else packings.running_mean,
         cov_packing=packings.running_cov,
         momentum=update.momentum,
         momentum_tensor=optional(update.momentum_tensor),
         correction=update.correction,
         eps=float(update.eps),
     )
+    if by_copy:
+        call.running_mean[0].copy_(torch.view_as_complex(mean[0]))
 
 
 def has_public_op(settings: Settings) -> bool:
