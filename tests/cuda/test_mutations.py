@@ -1,6 +1,8 @@
-"""Removing any barrier, or loosening any bound, makes the emulated tests fail."""
+"""Removing any barrier, or loosening any bound, makes the emulated tests fail.
 
-import filecmp
+A build takes minutes, so one build holds all the mutants, and a variable chooses among them.
+"""
+
 import os
 import re
 import shutil
@@ -12,71 +14,70 @@ import pytest
 from . import emulation
 
 CSRC = emulation.ROOT / "csrc"
-FOLDER = emulation.ROOT / "build/mutant"
+VOTE = "order.reports() && !first.is_accurate"
 
-# File, code, what it becomes.
-BARRIERS = [
-    (path.name, code, mutated)
-    for path in sorted(CSRC.glob("cuda/*"))
-    for code, mutated in [("__syncthreads();", ""), ("__syncthreads_or(", "bool(")]
-    if code in path.read_text()
-]
+# File, expression, what it becomes.
+BARRIERS = [(path.name, "__syncthreads()", "false") for path in sorted(CSRC.glob("cuda/*"))]
+BARRIERS += [("moments.cuh", f"__syncthreads_or({VOTE})", VOTE)]
 BOUNDS = [
-    ("planes.cuh", "end_ - start)", "end_ - start + 1)"),
-    ("planes.cuh", "(begin_ - start,", "(begin_ - start - 1,"),
+    ("planes.cuh", "end_ - start", "end_ - start + 1"),
+    ("planes.cuh", "begin_ - start", "begin_ - start - 1"),
     ("planes.cuh", "row_ >= rows_", "row_ > rows_"),
     ("planes.cuh", "smaller(0, end_ - 1)", "0"),
     ("columns.cuh", "row < rows_", "row <= rows_"),
-    ("columns.cuh", "end_ - start())", "end_ - start() + 1)"),
-    ("columns.cuh", "(begin_ - start(),", "(begin_ - start() - 1,"),
-    ("columns.cuh", "(0, rows_ - (", "(0, rows_ + 1 - ("),
-    ("operand.cuh", "(address) % kVectorBytes", "(address) % 8"),
+    ("columns.cuh", "end_ - start()", "end_ - start() + 1"),
+    ("columns.cuh", "begin_ - start()", "begin_ - start() - 1"),
+    ("columns.cuh", "rows_ - (row - row_in_square())", "rows_ + 1 - (row - row_in_square())"),
+    (
+        "operand.cuh",
+        "reinterpret_cast<uintptr_t>(address) % kVectorBytes",
+        "uintptr_t(address) % 8",
+    ),
     ("operand.cuh", "row * view_.outer_stride", "row * unsigned(view_.outer_stride)"),
     ("finish.cu", "unit() < units", "unit() <= units"),
     ("finish.cu", "k < per_unit", "k <= per_unit"),
     ("gradient_terms.cu", "c < terms.wave.count", "c <= terms.wave.count"),
     ("rows.cu", "c.first > table.last", "c.first > table.last + 1"),
-    ("rows.cuh", "tiling_.columns - start)", "tiling_.columns - start + 1)"),
-    ("rows.cuh", "(-start,", "(-start - 1,"),
+    ("rows.cuh", "tiling_.columns - start", "tiling_.columns - start + 1"),
+    ("rows.cuh", "-start", "-start - 1"),
     ("rows_backward.cu", "column < columns", "column <= columns"),
     ("rows_backward.cu", "r < order.count()", "r <= order.count()"),
     ("all_channels.cu", "c < channels", "c <= channels"),
     ("shared_slope.cuh", "c < channels", "c <= channels"),
-    ("moments.cuh", "if (first.is_accurate) return", "if (false) return"),
+    ("moments.cuh", "(first.is_accurate)", "false"),
 ]
 # Each occurrence is a mutant of its own, given by its offset in the file.
-MUTANTS = [
+MUTANTS = sorted(
     (name, match.start(), code, mutated)
     for name, code, mutated in BARRIERS + BOUNDS
     for match in re.finditer(re.escape(code), (CSRC / "cuda" / name).read_text())
-]
+)
+NO_MUTANT = -1
 
 
-def copy_if_changed(source, target):
-    """Leaves the time of an unchanged file alone, so that only what must be is compiled again."""
-    if not os.path.exists(target) or not filecmp.cmp(source, target, shallow=False):
-        shutil.copyfile(source, target)
+@pytest.fixture(scope="module")
+def run_tests_on(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mutants")
+    csrc = shutil.copytree(CSRC, folder / "csrc")
+    # From the last to the first, so that the offsets stay true.
+    for number, (name, offset, code, mutated) in reversed(list(enumerate(MUTANTS))):
+        path = csrc / "cuda" / name
+        text = path.read_text()
+        choice = f"(emulator::chosen_mutant() == {number} ? {mutated} : {code})"
+        path.write_text(text[:offset] + choice + text[offset + len(code) :])
+    emulation.build_package(folder, csrc)
 
+    def run(number):
+        options = ["-xq", "--tb=short", "-p", "no:cacheprovider"]
+        return subprocess.run(
+            [sys.executable, "-m", "pytest", *options, "tests/cuda/test_paths.py"],
+            cwd=emulation.ROOT,
+            env={**os.environ, "PYTHONPATH": str(folder), "MUTANT": str(number)},
+            capture_output=True,
+            text=True,
+        )
 
-def run_tests_on_copy(mutate):
-    csrc = FOLDER / "csrc"
-    shutil.copytree(CSRC, csrc, dirs_exist_ok=True, copy_function=copy_if_changed)
-    mutate(csrc / "cuda")
-    emulation.build_package(FOLDER, csrc)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-xq",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        "tests/cuda/test_paths.py",
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(FOLDER)}
-    return subprocess.run(
-        command, cwd=emulation.ROOT, env=environment, capture_output=True, text=True
-    )
+    return run
 
 
 def test_no_bound_or_barrier_escapes_mutation():
@@ -86,18 +87,15 @@ def test_no_bound_or_barrier_escapes_mutation():
 
 
 @pytest.mark.slow
-def test_a_copy_without_mutation_passes():
-    result = run_tests_on_copy(lambda folder: None)
+@pytest.mark.timeout(2400)
+def test_the_build_passes_without_a_mutant(run_tests_on):
+    result = run_tests_on(NO_MUTANT)
     assert result.returncode == pytest.ExitCode.OK, result.stdout + result.stderr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "offset", "code", "mutated"), MUTANTS)
-def test_mutant_is_caught(name, offset, code, mutated):
-    def mutate(folder):
-        text = (folder / name).read_text()
-        (folder / name).write_text(text[:offset] + mutated + text[offset + len(code) :])
-
-    result = run_tests_on_copy(mutate)
+@pytest.mark.parametrize("mutant", MUTANTS, ids=str)
+def test_mutant_is_caught(mutant, run_tests_on):
+    result = run_tests_on(MUTANTS.index(mutant))
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr
     print(re.findall(r"^E .*", result.stdout, re.MULTILINE)[0])

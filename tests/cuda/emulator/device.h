@@ -9,6 +9,7 @@
 
 #include "block.h"
 #include "launch.h"
+#include "mutant.h"
 
 // The library's thread-local storage serves as shared memory: see memory.cpp.
 #undef __shared__
