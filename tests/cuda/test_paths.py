@@ -166,13 +166,15 @@ def test_offsets_past_32_bits(shape, axis, device):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_more_samples_in_a_channel_than_32_bits_can_count(device):
     plane, rows = sample((1, 1, 2**16), device, "last", torch.bfloat16), 2**16 + 1
     moments = binding.moments(plane.expand(rows, -1, -1, -1), "last")
     mean, cov = oracle.moments(to_complex(plane, "last"))
     assert moments[0, 0] == rows * 2**16
-    oracle.assert_close(moments[:, 1:3], mean, torch.float64)
-    oracle.assert_close(moments[0, 3:] / moments[0, 0], cov.flatten()[[0, 1, 3]], torch.float64)
+    # 16-bit data is summed in float32. Leaving one row out of M2 would exceed this tolerance.
+    oracle.assert_close(moments[:, 1:3], mean, torch.float32)
+    oracle.assert_close(moments[0, 3:] / moments[0, 0], cov.flatten()[[0, 1, 3]], torch.float32)
 
 
 def check_waves_give_the_same_bits(step, channels, wave):
