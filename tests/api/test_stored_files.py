@@ -123,7 +123,8 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
 
 
 @pytest.mark.parametrize(
-    ("file", "count"), [("every_name", 13), ("converted", 5), ("fused", 4), ("per_sample", 20)]
+    ("file", "count"),
+    [("every_name", 13), ("converted", 5), ("fused", 4), ("fused_chains", 7), ("per_sample", 20)],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
     entries = load(f"format2_{file}.pt")
