@@ -3,7 +3,9 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._kernels import loader
+from complexnorm._core.torch_private import is_recomputing
+from complexnorm._kernels import launch, loader
+from complexnorm._recompute import release
 from complexnorm._routes import inplace
 from tests.support import selection
 
@@ -63,6 +65,21 @@ def backend(request):
     if request.param == "reference":
         request.getfixturevalue("reference")
     return request.param
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Lets norms recompute tensors of any size, and lists each replay that a backward runs."""
+    found, replay = [], launch.replay
+
+    def logged(call):
+        if is_recomputing():
+            found.append(call.settings)
+        return replay(call)
+
+    monkeypatch.setattr(release, "_is_worth_replaying", lambda call: True)
+    monkeypatch.setattr(launch, "replay", logged)
+    return found
 
 
 @pytest.fixture(autouse=True)

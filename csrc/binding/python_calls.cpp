@@ -207,6 +207,14 @@ void define_calls(py::module_& module) {
     forward(call);
   });
 
+  module.def("replay", [](py::handle object, py::handle output) {
+    ForwardCall call = read.forward_call(object);
+    call.output = read.tensors("output", output);
+    call.replays = true;
+    const KernelScope scope("complexnorm::replay");
+    forward(call);
+  });
+
   module.def("backward",
              [](py::handle object, py::handle gradients, py::handle own_sums, py::handle all_sums) {
                BackwardCall call = read.backward_call(object, gradients);

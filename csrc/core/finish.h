@@ -58,9 +58,9 @@ CN_INLINE ForwardMap<T> forward_map(const Centring<T>& centred, const Parameters
 
 // Saves the statistics and updates the running ones. `moments` are those of the cell's set, and
 // are read only if the job has a reduce phase.
-template <class Real, class Channels, class T>
-CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Cell<Channels>& cell,
-                                       MomentsOf<T> moments) {
+template <class Channels, class T>
+CN_INLINE StatisticsOf<T> new_statistics(const ForwardJob& job, const Cell<Channels>& cell,
+                                         MomentsOf<T> moments) {
   const Channels& c = cell.channel;
   if (job.gathered) {
     moments = {};
@@ -77,7 +77,16 @@ CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Cell<Channel
     update(job.running, job.update_rule, c, statistics);
     if (c.first == 0) job.update_rule.count_batch();
   }
-  return forward_map(centring<Real>(statistics.mean, statistics.whitening), job.parameters, c);
+  return statistics;
+}
+
+template <class Real, class Channels, class T>
+CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Cell<Channels>& cell,
+                                       const MomentsOf<T>& moments) {
+  StatisticsOf<T> statistics =
+      job.replays ? cell.set.load(job.statistics) : new_statistics(job, cell, moments);
+  return forward_map(centring<Real>(statistics.mean, statistics.whitening), job.parameters,
+                     cell.channel);
 }
 
 struct StorageError {

@@ -67,20 +67,21 @@ CN_INLINE RowBackwardMap<To> cast(const RowBackwardMap<double>& row) {
 
 // The finish phase. `rows` selects rows as a Channels type selects channels.
 
+template <class Real, class Job, class Rows, class T = NumberOf<Rows>>
+CN_INLINE Centring<T> saved_centring(const Job& job, const Rows& rows) {
+  RowStatisticsOf<T> statistics = rows.load(job.statistics);
+  return centring<Real>(statistics.mean, as_matrix(statistics.whitening));
+}
+
 template <class Real, class Rows, class T>
 CN_INLINE Centring<T> finish_forward(const RowForwardJob& job, const Rows& rows,
                                      const MomentsOf<T>& moments) {
+  if (job.replays) return saved_centring<Real>(job, rows);
   StatisticsOf<T> statistics = batch_statistics(moments, job.eps, job.statistic, 0);
   const Mat2<T>& r = statistics.whitening;
   if (job.statistics)
     rows.store(job.statistics, RowStatisticsOf<T>{statistics.mean, {r.xx, r.xy, r.yy}});
   return centring<Real>(statistics.mean, r);
-}
-
-template <class Real, class Rows, class T = NumberOf<Rows>>
-CN_INLINE Centring<T> saved_centring(const RowBackwardJob& job, const Rows& rows) {
-  RowStatisticsOf<T> statistics = rows.load(job.statistics);
-  return centring<Real>(statistics.mean, as_matrix(statistics.whitening));
 }
 
 template <class Real, class Rows, class T>

@@ -171,12 +171,14 @@ void run_rows(const RowForwardJob& job, const RowKernels<Real>& kernels, const T
 
   const auto run_chunk = [&](const Chunk& chunk) {
     Moments* const sums = all_sums + chunk.slot * sums_per_tile;
-    chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
-      kernels.moments(tiling.block(chunk.index, i), x, sums + i * kChunkRows);
-    });
+    if (!job.replays) {
+      chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
+        kernels.moments(tiling.block(chunk.index, i), x, sums + i * kChunkRows);
+      });
+    }
     Centring<PerRow<Real>> maps;
-    kernels.finish_forward(job, tiling.block(chunk.index, 0), {sums, tiling.pieces, kChunkRows},
-                           maps);
+    kernels.finish_forward(job, tiling.block(chunk.index, 0),
+                           {sums, job.replays ? 0 : tiling.pieces, kChunkRows}, maps);
     chunk.threads.for_each(tiling.pieces, [&](int64_t i) {
       const Block block = tiling.block(chunk.index, i);
       kernels.forward(block, maps, parameters.piece(i), x, y);

@@ -112,7 +112,7 @@ class Schedule {
     const int64_t tiles = phases_.reduces() ? tiling_.tiles() : 0;
     const PartialSums<Sum> sums{tiles ? sums_ + cells.place : nullptr, tiles, wave_.cells()};
     Map* const maps = maps_ + cells.place;
-    if (members_ == 1) return phases_.finish(cells, Steps::kBoth, sums, nullptr, maps);
+    if (members_ == 1 || !tiles) return phases_.finish(cells, Steps::kBoth, sums, nullptr, maps);
 
     Share* const shares = shares_ + cells.place;
     phases_.finish(cells, Steps::kShare, sums, shares, maps);

@@ -20,7 +20,7 @@ template <class Sum, class Share, class Map>
 struct WaveScratch {
   WaveScratch(const Tiling& tiling, bool reduces, bool has_terms, ScratchGuard& scratch) {
     const int64_t sum_bytes = reduces ? tiling.sums_per_cell * sizeof(Sum) : 0;
-    const int64_t share_bytes = tiling.geometry.set_channels > 1 ? sizeof(Share) : 0;
+    const int64_t share_bytes = reduces && tiling.geometry.set_channels > 1 ? sizeof(Share) : 0;
     const int64_t bytes = sum_bytes + share_bytes + sizeof(Map);
     largest = largest_wave(tiling.geometry, bytes + (has_terms ? GradientTerms::kBytesPerTerm : 0),
                            kMostCellsPerWave, scratch);

@@ -27,7 +27,7 @@ template <class Real>
 void reduce(const Wave& wave, const BackwardJob& job, GradientSums<double>* sums,
             cudaStream_t stream);
 
-// finish.cu. `sums` is null if nothing was reduced, and `shares` if each set is one cell.
+// finish.cu. `sums` is null if nothing was reduced, and `shares` also if each set is one cell.
 void finish(const Wave& wave, const MomentsJob& job, const Moments* sums, cudaStream_t stream);
 template <class Real>
 void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, Moments* shares,

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
                         const ParameterTable<typename F::Real> table) {
   using Real = typename F::Real;
   const Rows<F> order(tiling, blockIdx.x);
-  const Moments total = reduce_moments(order, job.input);
+  const Moments total = job.replays ? Moments{} : reduce_moments(order, job.input);
   const Operand<F> y = order.operand(job.output);
   PackReader<Rows<F>, 1> reader(order, y, {{order.operand(job.input)}});
   const Centring<Real>& row = share_per_slot(

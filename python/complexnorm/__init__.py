@@ -1,4 +1,4 @@
-"""Complex batch, group, instance, layer and RMS norm for PyTorch, on fused CPU and CUDA kernels."""
+"""Complex batch, group, instance, layer and RMS norm for PyTorch, on CPU and CUDA kernels."""
 
 from . import _collectives, _sync_conversion, compat, ops, scratch  # noqa: F401
 from ._convert.conversion import convert

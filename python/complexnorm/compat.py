@@ -2,15 +2,13 @@
 
 from typing import Any as _Any
 
+from . import _fused_pickles
 from ._drop_ins import children as _children
 from ._drop_ins import layer as _layer
 from ._drop_ins import per_sample as _per_sample
 from ._drop_ins import split as _split
 from ._drop_ins import two_norms as _two_norms
 from ._drop_ins.building import drop_in, names
-from ._layers import fused_activation as _fused_activation
-from ._layers import fusion as _fusion
-from ._routes import invertibility as _invertibility
 from ._tools import inference_layers as _inference
 from ._tools import inference_whitening as _whitening
 
@@ -28,10 +26,6 @@ _PICKLED: dict[str, _Any] = {
     "_ChildBatchNorm1d": _children.ChildBatchNorm1d,
     "_ChildBatchNorm2d": _children.ChildBatchNorm2d,
     "_ChildBatchNorm3d": _children.ChildBatchNorm3d,
-    "_Fusion": _fusion.Fusion,
-    "_WeakModule": _fusion.WeakModule,
-    "_new_fused_activation": _fused_activation.new_fused_activation,
-    "_InvertibilityTests": _invertibility.InvertibilityTests,
     "_InferenceNorm": _inference.InferenceNorm,
     "_InferenceArithmetic": _inference.Arithmetic,
     "_InferenceWhitening": _whitening.Whitening,
@@ -41,3 +35,7 @@ _PICKLED: dict[str, _Any] = {
 globals().update(_PICKLED)
 for _name, _class in _PICKLED.items():
     _class.__module__, _class.__qualname__ = __name__, _name
+
+# Old pickles hold these names too, and new ones never do.
+_Fusion = _WeakModule = _InvertibilityTests = _fused_pickles.Dropped
+_new_fused_activation = _fused_pickles.new_activation

@@ -43,7 +43,7 @@ SIGNATURES = {
     "build_info": "",
     "compat.drop_in": "name, *args, **kwargs",
     "compat.names": "",
-    "convert": "model, *, strict=False, example=None, verbose=False",
+    "convert": "model, *, strict=False, example=None, verbose=False, recompute=True",
     "for_inference": "model",
     "convert_sync_batchnorm": "model, process_group=None",
     "ops.complex_batch_norm": (

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
+from benchmarks.allocations import alive_after
 from tests.drop_ins.originals import assert_same_function, original
 from tests.support import oracle
 
@@ -136,11 +137,16 @@ def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, cou
         torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
 
 
-def test_pickled_fusion_still_applies():
-    entry = load("format2_fused.pt")["fused"]
-    norm, activation = entry["module"][:2]
-    y = norm(*entry["inputs"])
-    assert activation(y) is y
+def test_pickles_of_fused_models_compute_what_is_written_and_recompute():
+    x = torch.randn(4, 4, 96, 96)
+    for name, entry in load("format2_fused_chains.pt").items():
+        model = entry["module"]
+        assert type(model[2]).__module__.startswith("torch.nn"), name
+        y = model[:2](x)
+        assert y.min() < -1, name
+        assert model[2](y.clone()).min() > 0.5 * y.min(), name
+        kept = cn.convert(copy.deepcopy(model), recompute=False)
+        assert alive_after(model, x) <= alive_after(kept, x) - 0.99 * x.nbytes, name
 
 
 def test_pickled_synchronised_layers_remember_what_they_were():

@@ -8,4 +8,4 @@ $(VENV)/.asteroid: $(VENV)/.extra-test
 
 .PHONY: bench-conversion
 bench-conversion: build $(VENV)/.asteroid
-	$(RUN) -m benchmarks.conversion
+	KINETO_LOG_LEVEL=6 $(RUN) -m benchmarks.conversion

@@ -151,10 +151,10 @@ def assert_same_results(model, truth, x, run=None):
     assert_matches(results(model, x, run), results(truth, x), tolerance=3e-4)
 
 
-def fused_pair(style="shared"):
+def converted_pair(style="shared"):
     truth = network(style)
     return cn.convert(copy.deepcopy(truth), example=(sample(style),)), truth
 
 
-def fused_norms(model):
-    return [m for m in model.modules() if isinstance(m, cn.ComplexNorm) and m._fusion is not None]
+def recomputing_norms(model):
+    return [m for m in model.modules() if isinstance(m, cn.ComplexNorm) and m._recomputes]

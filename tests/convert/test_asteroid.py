@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import complexnorm as cn
-from benchmarks.conversion import saved_bytes, without_norms
+from benchmarks.allocations import alive_after
 from tests.drop_ins.originals import assert_matches, is_drop_in
 
-from .networks import assert_same_results, fused_norms
+from .networks import assert_same_results, recomputing_norms
 
 pytestmark = pytest.mark.slow
 
@@ -64,10 +64,10 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
 
 
 @pytest.mark.parametrize(("architecture", "norms"), [("DCUNet-10", 9), ("DCCRN-CL", 11)])
-def test_norms_cost_no_memory_after_one_line(architecture, norms):
+def test_one_line_saves_memory(architecture, norms):
     truth, (noisy, _) = build(architecture), batch()
     model = cn.convert(copy.deepcopy(truth), example=(noisy,))
-    assert len(fused_norms(model)) == norms
+    assert len(recomputing_norms(model)) == norms
     # Against torch's own norms, rounding moves a few samples across the activation's kink.
     assert_same_results(model, cn.convert(truth), noisy)
-    assert saved_bytes(model, noisy) <= 1.02 * saved_bytes(without_norms(model), noisy)
+    assert alive_after(model, noisy) <= 0.9 * alive_after(truth, noisy)

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from complexnorm._layers.fused_activation import FusedActivation
 from tests.drop_ins import originals
 from tests.drop_ins.originals import assert_matches
 from tests.support import oracle
@@ -91,12 +90,11 @@ def test_split_layers_of_other_forms(form):
 
 
 @pytest.mark.parametrize("style", networks.STYLES)
-def test_fused_model(style):
-    (model, truth), x = networks.fused_pair(style), networks.sample(style)
+def test_model_that_recomputes(style):
+    (model, truth), x = networks.converted_pair(style), networks.sample(style)
     plain = cn.for_inference(model)
     assert_matches(plain(x), truth.eval()(x))
-    assert len(networks.fused_norms(model)) == 3
-    assert not any(isinstance(m, FusedActivation) for m in plain.modules())
+    assert len(networks.recomputing_norms(model)) == 3
 
 
 def test_hooks_are_not_lost_in_silence():

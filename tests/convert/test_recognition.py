@@ -10,11 +10,9 @@ from complexPyTorch import complexLayers
 from torch import nn
 
 import complexnorm as cn
-from benchmarks.conversion import saved_bytes
 from tests.drop_ins import originals, stand_ins
 from tests.drop_ins.originals import assert_matches, is_drop_in, randomize
 
-from .networks import fused_norms
 from .split_layers import FORMS, HOLDERS, Split, on_complex
 
 
@@ -69,15 +67,15 @@ def test_two_real_norms_are_swapped_under_any_names_and_in_any_form(holder, form
 
 
 @pytest.mark.parametrize("form", ["axis 0", "axis 1", "axis 2", "batch halves"])
-def test_other_forms_keep_their_strides_and_are_fused(form):
-    truth = nn.Sequential(randomize(Split("list", form)), nn.LeakyReLU(), nn.PReLU())
+def test_other_forms_keep_their_strides_and_recompute(form, replays):
+    truth = nn.Sequential(randomize(Split("list", form)), nn.ReLU())
     z = originals.sample((4, 3, 20, 20))
     x = FORMS[form][0](z.real, z.imag)
     model = cn.convert(copy.deepcopy(truth), example=(x,))
-    assert fused_norms(model)
     assert model(x).is_contiguous()
     assert_matches(model(x), truth(x))
-    assert saved_bytes(model, x) < 1.1 * x.nbytes
+    model(model(x).square()).sum().backward()
+    assert len(replays) == 1
 
 
 def test_table_says_what_became_of_each_layer(capsys):
@@ -86,7 +84,7 @@ def test_table_says_what_became_of_each_layer(capsys):
     model = nn.Sequential(
         stand_ins.Dccrn(6),
         nn.PReLU(),
-        cn.ComplexBatchNorm(3, layout="halves"),
+        cn.ComplexBatchNorm(3, layout="halves", inplace=True),
         nn.Tanh(),
         hooked,
         nn.Sequential(nn.BatchNorm2d(6), nn.BatchNorm2d(6)),
@@ -97,9 +95,9 @@ def test_table_says_what_became_of_each_layer(capsys):
     assert len(warned) == 1
     assert header == "Layer Taken for Outcome"
     assert rows[:3] == [
-        "0 (Dccrn) dccrn swapped; fused with 1 (PReLU); backward keeps its output",
-        "2 (ComplexBatchNorm) complexnorm ours already; not fused, because its output goes into "
-        "3 (Tanh), which does not act as ReLU, LeakyReLU or PReLU on each part",
+        "0 (Dccrn) dccrn swapped; recomputes",
+        "2 (ComplexBatchNorm) complexnorm ours already; does not recompute, because it works in "
+        "place",
         "4 (Dccrn) se_dcunet? left alone, because its hooks would be lost",
     ]
     assert rows[3].startswith("5 (Sequential) two real norms? left alone, because")

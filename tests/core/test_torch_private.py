@@ -169,3 +169,31 @@ def test_hooks_compilation_and_persistence_of_a_module_are_seen():
     assert private.has_hooks(module)
     assert private.is_compiled(module)
     assert not private.is_persistent(module, "running_mean")
+
+
+def test_nothing_applies_without_context():
+    x, mode = torch.ones(2, 2, requires_grad=True), LoggingDispatchMode()
+    with torch.autocast("cpu"), mode, private.without_context():
+        y = x @ x
+    assert (y.dtype, y.requires_grad) == (torch.float32, False)
+    with mode, private.without_top_mode():
+        assert not private.under_mode()
+
+
+def test_compiled_autograd_is_detected():
+    assert not private.under_compiled_autograd()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        assert private.under_compiled_autograd()
+
+
+def test_saved_tensors_can_be_replaced_and_nodes_know_their_shapes():
+    assert private.CAN_REPLACE_SAVED_TENSORS
+    node = torch.ones(6, requires_grad=True).view(2, 3).grad_fn
+    assert private.node_output_shape(node) == [2, 3]
+
+
+def test_written_arguments_are_found_by_position_and_by_name():
+    aten = torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor, ("a", "b"), {}) == ["a"]
+    assert private.written_arguments(aten.add.out, ("a", "b"), {"out": "c"}) == ["c"]
+    assert private.written_arguments(aten.view.default, ("a", [1]), {}) == []

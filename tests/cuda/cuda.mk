@@ -6,6 +6,7 @@ CUDA_VENV ?= .venv-cuda
 
 # The tests that exercise kernels through the `device` fixture.
 KERNEL_TESTS := tests/cuda/test_paths.py tests/routes/test_inplace.py \
+	tests/recompute/test_random_programs.py tests/recompute/test_layers.py \
 	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings) \
 	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts)
 MORE_KERNEL_TESTS := tests/kernels/test_determinism.py tests/kernels/test_scratch.py \

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import complexnorm as cn
+from complexnorm._kernels import launch as kernels
 from complexnorm._kernels import loader
 from tests.support import binding, oracle
 from tests.support.forms import as_leaf, map_parts, parts_of, to_form
@@ -54,6 +55,24 @@ def test_each_direction_makes_the_fewest_passes(options, passes, most_launches, 
         assert expected <= tensor_sizes(launches, SHAPES[name], dtype) <= 1.05 * expected
         assert len(launches) <= most_launches
         assert all(launch.on_given_stream for launch in launches)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(cn.ComplexBatchNorm, 4),
+        partial(cn.ComplexGroupNorm, 2, 4),
+        partial(cn.ComplexLayerNorm, 128, elementwise_affine=False),
+    ],
+)
+def test_replay_reads_and_writes_the_samples_once(build):
+    layer, z = build(), oracle.sample(shape := (2, 4, 130, 128))
+    call = layer._describe((z,), 0, 3 if isinstance(layer, cn.ComplexLayerNorm) else 1)
+    (y,) = kernels.forward(call)
+    (again,), launches = launches_of(lambda: kernels.replay(call))
+    assert torch.equal(again, y)
+    assert 2 <= tensor_sizes(launches, shape, torch.float32) <= 1.05 * 2
+    assert len(launches) <= 2
 
 
 def test_input_gradient_with_global_statistics_does_not_read_the_input_again():

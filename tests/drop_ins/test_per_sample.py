@@ -223,18 +223,3 @@ def test_two_layer_norms_of_two_arguments_may_get_different_shapes():
 
     theirs, arguments = randomize(QueryAndKey()), (torch.randn(2, 6), torch.randn(5, 6))
     torch.testing.assert_close(cn.convert(theirs)(*arguments), theirs(*arguments))
-
-
-@pytest.mark.parametrize(
-    ("name", "note"), [("d2former_instance", "fused with"), ("complexnn_layer", "no activation")]
-)
-def test_example_fuses_the_activation_after_all_but_a_layer_norm(name, note, capsys):
-    class OnParts(nn.Module):
-        def forward(self, x):
-            return torch.complex(x.real.relu(), x.imag.relu()) if x.is_complex() else x.relu()
-
-    x = torch.randn(*SHAPE, 2) if name == "d2former_instance" else sample(SHAPE)
-    model = nn.Sequential(randomize(original(name)), OnParts())
-    expected = model(x)
-    assert_matches(cn.convert(model, example=(x,), verbose=True)(x), expected)
-    assert note in capsys.readouterr().out

@@ -207,16 +207,6 @@ def test_normalized_shape_may_be_any_sequence_of_integers():
         assert cn.ComplexLayerNorm(shape).normalized_shape == (3, 4)
 
 
-def test_fused_instance_norm_without_a_batch_axis_gives_what_it_gave_unfused():
-    layer, x = cn.ComplexInstanceNorm2d(4, layout="last"), torch.randn(4, 4, 5, 2)
-    model = nn.Sequential(layer, nn.PReLU(4))
-    nn.init.uniform_(model[1].weight)
-    expected = model(x)
-    cn.convert(model, example=(torch.randn(2, 4, 3, 5, 2),))
-    assert layer._fusion is not None
-    assert torch.equal(model(x), expected)
-
-
 def test_repr_shows_what_was_chosen():
     layer = cn.ComplexGroupNorm(2, 4, bias=False, circular=True)
     assert (

@@ -126,16 +126,3 @@ def test_for_inference_has_nothing_of_ours_and_fx_traces_through_it(name, form):
 def test_for_inference_can_be_scripted(name):
     layer, (_, x) = build(name, "halves"), sample(name, "halves")
     oracle.assert_close(torch.jit.script(cn.for_inference(nn.Sequential(layer)))(x), layer(x))
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2), nn.PReLU(4)], ids=str)
-@pytest.mark.parametrize("name", ["group", "instance"])
-def test_convert_fuses_the_activation_that_follows(name, activation, capsys):
-    class OnParts(nn.Sequential):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model, (_, x) = OnParts(build(name, "last"), activation), sample(name, "last")
-    fused = lambda model, x: cn.convert(model, example=(x,), verbose=True)(x)  # noqa: E731
-    assert_as_in_eager_mode(fused, model, x)
-    assert "fused with" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Swaps other libraries' layers for drop-ins throughout a model, and fuses their activations."""
+"""Swaps other libraries' layers for drop-ins throughout a model, and turns recomputing on."""
 
 import logging
 import warnings
@@ -15,15 +15,20 @@ from .._tools.tree import replace_modules
 from . import report
 from .candidates import candidates
 from .example import Example, check_example
-from .fusing import fuse
 from .proof import first_proven
 from .recognition import Refusal, resemblance_of
+from .recomputing import norms_in, objections
 
 _log = logging.getLogger("complexnorm")
 
 
 def convert(
-    model: nn.Module, *, strict: bool = False, example: Example | None = None, verbose: bool = False
+    model: nn.Module,
+    *,
+    strict: bool = False,
+    example: Example | None = None,
+    verbose: bool = False,
+    recompute: bool = True,
 ) -> nn.Module:
     """Replace other libraries' complex norms in ``model`` with drop-ins on our kernels.
 
@@ -35,10 +40,11 @@ def convert(
         strict: A batch norm's look-alike that cannot be swapped gives a warning. With this it
             raises ``ValueError`` instead, and nothing is swapped.
         example: A tuple of the model's arguments, or a function that takes the model, runs it and
-            returns its output. With it, each norm whose output goes only into a ReLU, LeakyReLU or
-            PReLU module is fused with that module, which saves time and memory. If it raises,
-            nothing has changed.
+            returns its output. With it, backward recomputes the norms' outputs and their
+            activations in place of keeping them, which saves memory and changes no result. It runs
+            once in training mode and once in eval mode. If both raise, nothing has changed.
         verbose: Print a table of the layers and of what was done with each.
+        recompute: False turns recomputing off, also in a model that had it.
 
     Returns:
         The model, or its replacement if it is itself such a layer.
@@ -55,7 +61,7 @@ def convert(
 
     model = replace_modules(model, survey.swaps.get)
     try:
-        notes = {} if example is None else fuse(model, example)
+        reasons = _reasons_not_to_recompute(model, example, recompute)
     except BaseException:
         originals: dict[nn.Module, nn.Module] = {new: old for old, new in survey.swaps.items()}
         replace_modules(model, originals.get)
@@ -64,21 +70,37 @@ def convert(
         adopt_children(layer, module)
         _log.info("Swapped %s for the %s drop-in", survey.rows[module].layer, layer._library)
 
+    for norm, reason in reasons.items():
+        norm._recomputes = reason is None
+
     rows = []
     for module, row in survey.rows.items():
-        if note := notes.get(survey.swaps.get(module, module)):
-            _log.info("%s is %s", row.layer, note)
+        if isinstance(ours := survey.swaps.get(module, module), ComplexNorm):
+            reason = reasons[ours]
+            note = "recomputes" if reason is None else f"does not recompute, because {reason}"
+            if example is not None:
+                _log.info("%s %s", row.layer, note)
             row = row._replace(outcome=f"{row.outcome}; {note}")
         rows.append(row)
     if verbose:
         print(report.table(rows) if rows else "complexnorm.convert found no complex norm")
-    elif not survey.complaints and not any(isinstance(m, ComplexNorm) for m in model.modules()):
+    elif not survey.complaints and not reasons:
         warnings.warn(
             "complexnorm.convert found no layer that it can swap, and the model has none of ours. "
             "With verbose=True it lists what it looked at.",
             stacklevel=2,
         )
     return model
+
+
+def _reasons_not_to_recompute(
+    model: nn.Module, example: Example | None, recompute: bool
+) -> dict[ComplexNorm, str | None]:
+    if not recompute:
+        return dict.fromkeys(norms_in(model), "recompute is False")
+    if example is None:  # an earlier call's decision stands
+        return {n: None if n._recomputes else "there is no example" for n in norms_in(model)}
+    return objections(model, example)
 
 
 @dataclass

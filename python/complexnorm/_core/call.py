@@ -69,12 +69,11 @@ class Call:
     settings: Settings
     weight: Tensors = ()
     bias: Tensors = ()
-    slope: Tensors = ()  # a learned one; only with `saves_output`, one for each part
+    slope: Tensors = ()  # a learned one
     running_mean: Tensors = ()
     running_cov: Tensors = ()
     update: Update | None = None  # only with batch statistics
     packings: Packings | None = None  # None if all are native
-    saves_output: bool = False  # for backward, although the input is not overwritten
     statistics: Tensor | None = None  # set by the forward, for backward and for the update
 
     def unpacked(self) -> "Call":

@@ -1,5 +1,6 @@
 """The private names of torch that the layers rely on. A test pins each."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 _F = TypeVar("_F", bound=Callable[..., object])
 Watch = Callable[[], bool]
@@ -33,6 +35,11 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 
 
+CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
+without_top_mode = _pop_mode_temporarily
+
+
 def under_mode() -> bool:
     """Whether a dispatch or function mode is watching. The default-device mode does not count."""
     if _dispatch_modes():
@@ -53,6 +60,35 @@ def under_make_fx() -> bool:
 def hidden_from_modes() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextmanager
+def without_context() -> Iterator[None]:
+    """Turn off autograd, autocast, torch.func and all modes."""
+    C = torch._C
+    with hidden_from_modes(), C._DisableFuncTorch(), C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def outside_dynamo(function: _F) -> _F:
+    """As torch.compiler.disable, but torch._dynamo is not imported until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
+def under_compiled_autograd() -> bool:
+    """Whether it is on, or is set to come on for the next compiled backward."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_on = module is not None and module.compiled_autograd_enabled
+    config = sys.modules.get("torch._dynamo.config")
+    return bool(is_on or (config is not None and config.compiled_autograd))
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether a CUDA graph is being captured on the tensor's device."""
+    if not x.is_cuda:
+        return False
+    with torch.cuda.device(x.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def under_saved_tensor_hooks() -> bool:
@@ -83,11 +119,31 @@ def is_restricted_view(view: Tensor) -> bool:
     return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)
 
 
+def hollow_alias(tensor: Tensor) -> Tensor:
+    """Make an empty tensor that shares the version counter of `tensor`, but not its memory."""
+    alias = tensor.detach()
+    alias.data = tensor.new_empty(0)
+    return alias
+
+
 def watch_for_writes(tensor: Tensor) -> Watch:
     """A test of whether `tensor` has been written to since. It does not keep the memory alive."""
-    alias, version = tensor.detach(), tensor._version
-    alias.data = tensor.new_empty(0)  # it goes on sharing the version counter
+    alias, version = hollow_alias(tensor), tensor._version
     return lambda: alias._version != version
+
+
+def node_output_shape(node: Any) -> list[int]:
+    """Return the shape of the first result of the operation that made this autograd node."""
+    return node._input_metadata[0].shape  # type: ignore[no-any-return]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """List the arguments that an op may write to, which the collectives do not declare."""
+    if op.namespace == "c10d":
+        return list(args)
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [values.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from .._core.checks import Input
 from .._core.packing import Tensors, pack
+from .._layers.activation import ActivatedNorm
 from .._layers.base import assign, identity
-from .._layers.fusable import FusableNorm
 from .._layers.fx import find_proxy, record_call
 from .._libraries.state_formats import Role
 from .._libraries.table import LIBRARIES, CallStyle, Kind, Library
 from .styles import bind, call_in_style
 
 
-class BaseDropIn(FusableNorm):
+class BaseDropIn(ActivatedNorm):
     """Has another library's state and call signature, and computes what its layer computes.
 
     It starts without state. Pickles hold its attributes, which are therefore plain values and keep

@@ -4,6 +4,7 @@ Allocating here keeps running out of memory a torch.OutOfMemoryError, whose type
 the stable ABI. The binding does not see lazy conjugation, so callers must rule it out.
 """
 
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, empty_like
 from .._core import collectives
 from .._core.call import (
     AFFINE_GRADIENTS_WIDTH,
+    COMPLEX_OR_PAIR,
     MOMENTS_WIDTH,
     BackwardCall,
     Call,
@@ -41,6 +43,14 @@ def forward(call: Call, keep_statistics: bool = True) -> Tensors:
         binary.reduce_moments(call, moments)
         gathered = collectives.gather(moments, settings.process_group).flatten(0, 1)
     binary.forward(call, output, gathered)
+    return output
+
+
+def replay(call: Call) -> Tensors:
+    """Compute a forward's output again, from the `call.statistics` that it left."""
+    binary = binary_for(call.input[0]) or _refuse(call.input[0])
+    output = tuple(map(empty_like, call.input))
+    binary.replay(call, output)
     return output
 
 
@@ -81,9 +91,14 @@ def update_running_statistics(call: UpdateCall) -> None:
 
 def test_invertibility(call: Call) -> Tensor:
     """A flag on the device: whether backward could recover the whitened samples from the output."""
-    flag = call.input[0].new_empty((), dtype=torch.bool)
+    x = call.input[0]
+    flag = torch.empty((), dtype=torch.bool, device=x.device)
     binary = binary_for(flag) or _refuse(flag)
-    binary.test_invertibility(call, flag)
+    # Only the input's dtype and channels count, and it may be a subclass without memory.
+    shape = 0, channels_of(call.input, call.settings)
+    empty = torch.empty(shape, dtype=x.dtype.to_real(), device=x.device)
+    settings = replace(call.settings, layout=COMPLEX_OR_PAIR, channel_dim=1)
+    binary.test_invertibility(replace(call, input=(empty, empty), settings=settings), flag)
     return flag
 
 

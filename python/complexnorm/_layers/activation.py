@@ -12,8 +12,8 @@ from .._core.torch_private import call_is_only_forward
 from .._libraries.constructors import Device
 from .._reference.forms import join_parts, split_parts
 from .._routes.inplace import PLAIN_RELU
-from .._routes.normalize import normalize, run_in_steps
-from .base import real_dtype
+from .._routes.normalize import run_in_steps
+from .base import ComplexNorm, real_dtype
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 
@@ -44,25 +44,35 @@ def placed_with_state(
     return activation
 
 
-def normalize_and_activate(call: Call, activation: object, channels: int) -> Input:
-    """The activation is looked at in every call, as it may have been changed or replaced."""
-    if isinstance(activation, nn.Module) and not (
-        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
-    ):
+class ActivatedNorm(ComplexNorm):
+    """A layer that may have an activation of its own."""
 
-        def both(call: Call) -> Tensors:
-            y = normalize(call)
-            return call_activation(activation, y if isinstance(y, tuple) else (y,), call.settings)
+    activation: Activation | None
 
-        return run_in_steps(call, both)
-    check_activation(activation, channels, call.settings.inplace)
-    if isinstance(activation, nn.PReLU):
-        call.slope = (activation.weight,)
-    elif isinstance(activation, nn.LeakyReLU):
-        call.settings.negative_slope = activation.negative_slope
-    else:
-        call.settings.negative_slope = 0.0
-    return normalize(call)
+    def _run(self, call: Call) -> Input:
+        """The activation is looked at in every call, as it may have been changed or replaced."""
+        activation = self._modules.get("activation")  # getattr is ten times slower for a module
+        if activation is None and (activation := self.activation) is None:
+            return self._compute(call)
+        if isinstance(activation, nn.Module) and not (
+            type(activation).forward in _FUSABLE and call_is_only_forward(activation)
+        ):
+
+            def both(call: Call) -> Tensors:
+                y = self._compute(call)
+                return call_activation(
+                    activation, y if isinstance(y, tuple) else (y,), call.settings
+                )
+
+            return run_in_steps(call, both)
+        check_activation(activation, self._channels(), call.settings.inplace)
+        if isinstance(activation, nn.PReLU):
+            call.slope = (activation.weight,)
+        elif isinstance(activation, nn.LeakyReLU):
+            call.settings.negative_slope = activation.negative_slope
+        else:
+            call.settings.negative_slope = 0.0
+        return self._compute(call)
 
 
 def call_activation(

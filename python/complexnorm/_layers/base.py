@@ -1,14 +1,15 @@
 """The base class of every layer, and the rules for the dtypes of its state."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._core.call import Call
-from .._core.checks import is_distributed
+from .._core.checks import Input, is_distributed
 from .._core.packing import Tensors
+from .._recompute import release
 
 _Self = TypeVar("_Self", bound="ComplexNorm")
 
@@ -71,6 +72,17 @@ def assign(target: Tensor | None, value: Tensor | float) -> None:
 
 class ComplexNorm(nn.Module):
     """The base class of every layer and drop-in, for ``isinstance``. Do not subclass it."""
+
+    _recomputes = False  # `convert` sets it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if vars(self).pop("_fusion", None) is not None:  # how an earlier release saved memory
+            self._recomputes = True
+
+    def _compute(self, call: Call) -> Input:
+        """Run a call. While `convert` runs its example, an audit takes this method's place."""
+        return release.normalize(call, self._recomputes)
 
     def _channels(self) -> int:
         """Complex ones. In a layer or RMS norm, they are the values of a row."""

@@ -20,13 +20,12 @@ from .._core.checks import (
 from .._core.packing import Tensors
 from .._libraries.constructors import Device
 from .._routes.per_sample import check_group_sizes, count_values, group_settings
-from .activation import Activation, check_activation, placed_with_state
-from .fusable import FusableNorm
+from .activation import ActivatedNorm, Activation, check_activation, placed_with_state
 from .fx import find_proxy, record_call
 from .native import NativeNorm
 
 
-class GroupedNorm(NativeNorm, FusableNorm):
+class GroupedNorm(NativeNorm, ActivatedNorm):
     """It normalises groups of adjacent channels, in each entry of the batch apart."""
 
     _replaces = ("group", "instance")
@@ -80,8 +79,7 @@ class GroupedNorm(NativeNorm, FusableNorm):
         if self.channel_dim % batched:  # so that an error shows the caller's own shape
             check_channels(tensors, layout, ndim, self.channel_dim % batched - 1, self._channels())
         entry = tuple([part.unsqueeze(0) for part in tensors])
-        # An activation outside the layer would find its channels on another axis.
-        y = self._run(self._checked_call(entry, layout, batched), may_fuse=False)
+        y = self._run(self._checked_call(entry, layout, batched))
         return y.squeeze(0) if isinstance(y, Tensor) else (y[0].squeeze(0), y[1].squeeze(0))
 
     _forward = forward

@@ -11,7 +11,6 @@ from .._core.call import RMS, Call
 from .._core.checks import Input, check_eps, check_layout, check_normalized_shape
 from .._core.packing import Tensors
 from .._libraries.constructors import Device
-from .._routes.normalize import normalize
 from .._routes.per_sample import normalize_rows, row_call, row_settings
 from .fx import find_proxy, record_call
 from .native import NativeNorm
@@ -39,7 +38,9 @@ class RowNorm(NativeNorm):
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
-        return normalize_rows(input, self.layout, self.normalized_shape, self._describe, normalize)
+        return normalize_rows(
+            input, self.layout, self.normalized_shape, self._describe, self._compute
+        )
 
     _forward = forward
 

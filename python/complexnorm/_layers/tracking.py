@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from .._core.collectives import GroupHandle
 from .._libraries.state_formats import COUNTER
+from .activation import ActivatedNorm
 from .base import widen_statistics
-from .fusable import FusableNorm
 
 
-class TrackingNorm(FusableNorm):
+class TrackingNorm(ActivatedNorm):
     """A batch norm, native or drop-in, that update_bn and the sync converters can work on.
 
     It is no subclass of _BatchNorm, which torch's converter would replace with a real layer.

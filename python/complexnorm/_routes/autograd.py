@@ -13,7 +13,7 @@ from .._core.packing import Packings, Tensors, pack_gradient
 from .._core.torch_private import Watch, bare_apply, under_saved_tensor_hooks, watch_for_writes
 from .._kernels import launch, ops
 from .._reference import by_autograd
-from . import inplace, part_slopes
+from . import inplace
 from .choice import Route, backward_route
 
 Forward = Callable[[Call], Tensors]  # it also sets call.statistics
@@ -42,7 +42,7 @@ def differentiable(call: Call, forward: Forward, on_routes: Backwards | None = N
     tensors = call.input + call.weight + call.bias + call.slope
     output = _apply(*tensors, (call, forward, on_routes or _ON_KERNELS, watches))
     # Autograd notices a write to a saved tensor by itself, except under saved-tensor hooks.
-    if (call.settings.inplace or call.saves_output) and under_saved_tensor_hooks():
+    if call.settings.inplace and under_saved_tensor_hooks():
         watches.extend(map(watch_for_writes, output))
     return output
 
@@ -68,8 +68,6 @@ class _Normalize(torch.autograd.Function):
             if not saved_is_output:
                 saved = tuple(part.clone() for part in saved)
         output: Tensors = forward(call)
-        if call.saves_output:
-            saved, saved_is_output = output, True
 
         ctx.save_for_backward(*saved, *arguments[w:end], call.statistics)
         # No tensors here: in place they would form a cycle, and running statistics move on.
@@ -103,7 +101,7 @@ class _Normalize(torch.autograd.Function):
         backward = ctx.on_routes[route]
         if route != "direct" and packings is not None:
             backward = partial(_in_native_shapes, backward)
-        gradients = part_slopes.backward(call, backward) if slopes == 2 else backward(call)
+        gradients = backward(call)
         return (
             *(gradients.input or (None,) * parts),
             *(gradients.weight or (None,) * weights),
@@ -122,11 +120,6 @@ def _plain_backward(call: BackwardCall) -> Gradients:
         layer = "an in-place" if settings.process_group is None else "a synchronised"
         raise RuntimeError(
             f"complexnorm cannot batch gradients or take higher derivatives of {layer} layer"
-        )
-    if call.saved_is_output:
-        raise RuntimeError(
-            "complexnorm cannot batch gradients or take higher derivatives of a layer that keeps "
-            "only its output. Call convert without `example`."
         )
     return by_autograd.backward(call)
 

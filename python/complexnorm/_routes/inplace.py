@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from .._core.call import Call
-from .._core.torch_private import Watch, is_restricted_view, view_base
-from .invertibility import is_capturing, is_invertible
+from .._core.torch_private import (
+    Watch,
+    hidden_from_modes,
+    is_capturing,
+    is_restricted_view,
+    view_base,
+)
+from .._kernels import launch
 
 PLAIN_RELU = (
     "inplace=True cannot be combined with ReLU, because backward cannot recover the negative side "
@@ -50,8 +56,8 @@ def _refuse(reason: str) -> None:
 def can_work_from_output(call: Call) -> bool:
     """Whether backward can do without the input. The parameters must be plain tensors."""
     global _warned_of_copy
-    # Under capture the kernel gives an unsafe channel NaN gradients.
-    if is_capturing(call.input[0]) or is_invertible(call):
+    # Graph capture cannot wait for the test. There an unsafe channel gets NaN gradients.
+    if is_capturing(call.input[0]) or _is_invertible(call):
         return True
     if not _warned_of_copy:
         _warned_of_copy = True
@@ -64,12 +70,18 @@ def can_work_from_output(call: Call) -> bool:
     return False
 
 
+def _is_invertible(call: Call) -> bool:
+    """Test the weight and the slope, which waits for a GPU."""
+    with hidden_from_modes():  # the answer changes no value, so they need not see the question
+        return bool(launch.test_invertibility(call))
+
+
 def check_unchanged(watches: list[Watch]) -> None:
     """A checkpoint's replay counts as a change if it overwrites the same tensors again."""
     if torch.compiler.is_compiling():  # compiled autograd would ask a fake tensor
         torch.compiler.disable(check_unchanged)(watches)
     elif any(was_written() for was_written in watches):
         raise RuntimeError(
-            "complexnorm: an in-place or fused layer's output, which its backward works from, has "
-            "been modified by an inplace operation"
+            "complexnorm: an in-place layer's output, which its backward works from, has been "
+            "modified by an inplace operation"
         )

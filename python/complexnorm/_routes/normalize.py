@@ -19,7 +19,7 @@ from .._core.torch_private import (
 )
 from .._kernels import launch, loader, ops
 from .._reference import running as reference_running
-from . import inplace, part_slopes, plain
+from . import inplace, plain
 from .autograd import Forward, differentiable, records_graph
 from .choice import forward_route
 
@@ -113,9 +113,7 @@ def _direct(call: Call) -> Tensors:
         call.update = None
     try:
         if records_graph(call):
-            return differentiable(
-                call, part_slopes.forward if len(call.slope) == 2 else launch.forward
-            )
+            return differentiable(call, launch.forward)
         output = launch.forward(call, keep_statistics=False)
     except ValueError:
         check_tensors(call)  # so that one mistake has one message on every route

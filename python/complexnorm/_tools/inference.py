@@ -11,7 +11,6 @@ from .._core.torch_private import call_is_only_forward
 from .._drop_ins.base import BaseDropIn, WithChildren
 from .._drop_ins.children import CHILD_CLASSES
 from .._layers.base import ComplexNorm, statistics_dtype
-from .._layers.fusion import unfuse
 from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
 from .inference_layers import Arithmetic, InferenceNorm, RealNorm
@@ -37,7 +36,6 @@ def for_inference(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     duplicate = copy.deepcopy(model, detached).eval()
-    unfuse(duplicate)
     with torch.no_grad():
         return replace_modules(duplicate, _plain).eval()
 

@@ -1,0 +1,158 @@
+"""Finds from autograd's graph how a saved tensor can be computed again.
+
+    norm -> views -> one activation -> views -> torch.complex -> views
+
+Everything after the norm is optional. The norm's replay holds the version counter of its output,
+the node of `complex` holds its parts, and the last link is the saved tensor itself. So a write to
+any link is seen, even under no_grad. A second activation or a `stack` would hide a link.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._core.torch_private import node_output_shape, prelu_kernel, version_of
+from .replays import NormReplay, OperationReplay, Replay, View, base_of
+
+Node = Any  # of autograd's graph. Each kind has attributes of its own.
+
+_NOTE = "complexnorm.replay"
+_MOST_VIEWS = 8
+
+
+class NotReplayableError(Exception):
+    """The tensor stays saved."""
+
+
+def note(node: Node, replay: Replay) -> None:
+    """Record how to compute the node's outputs. Weakly, as a node lives as long as the loss."""
+    node.metadata[_NOTE] = weakref.ref(replay)
+
+
+def _noted(node: Node) -> Replay | None:
+    reference = node.metadata.get(_NOTE)
+    return None if reference is None else reference()
+
+
+def read_saved(node: Node, name: str) -> Tensor:
+    """Return a tensor that the node has saved, if reading it has no effect and gives its values."""
+    slot = getattr(node, "_raw_saved_" + name)
+    # A list of tensors has no hook to ask for. Unpacking by a hook could rerun a checkpoint.
+    if isinstance(slot, tuple) or slot.unpack_hook is not None:
+        raise NotReplayableError
+    tensor: Tensor = getattr(node, "_saved_" + name)  # which raises if it has been written to
+    if (
+        type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or tensor.untyped_storage().nbytes() == 0  # FSDP frees a parameter like that
+    ):
+        raise NotReplayableError
+    return tensor
+
+
+def replay_of(saved: Tensor, reader: Node) -> Replay:
+    """Find the replay that gives the whole base of a tensor which `reader` has saved."""
+    base = base_of(saved)
+    node = base.grad_fn
+    if node is None or type(base) is not Tensor:
+        raise NotReplayableError
+    replay = _noted(node)
+    if replay is None:
+        replay = _new_replay(node, base, reader)
+        note(node, replay)
+    if not (replay.gives(base) and all(norm.input_is_intact() for norm in replay.norms())):
+        raise NotReplayableError
+    return replay
+
+
+def _new_replay(node: Node, result: Tensor, reader: Node) -> Replay:
+    kind = type(node).__name__
+    if kind in _ACTIVATIONS:
+        norm, index, views = _norm_before(node)
+        # ReLU leaves the same node in place as out of place, so the storage has to tell.
+        writes = int(norm.original_storage(index) is result.untyped_storage())
+        if norm.writes_to_output(index) == version_of(result) == writes:
+            return OperationReplay(_ACTIVATIONS[kind](node), [_view(norm, index, views)], result)
+    elif kind == "CloneBackward0" and _is_copy_for_overwriting(node, reader):
+        norm, index, views = _norm_before(node)
+        if norm.writes_to_output(index) == 1 and version_of(result) == 0 and not views:
+            return OperationReplay(Tensor.detach, [_view(norm, index, views)], result)
+    elif kind == "ComplexBackward0" and version_of(result) == 0:
+        parts = [read_saved(node, name) for name in ("real", "imag")]
+        if not any(type(base_of(part).grad_fn) is type(node) for part in parts):
+            operands = [View(replay_of(p, node), base_of(p).output_nr, p) for p in parts]
+            return OperationReplay(torch.complex, operands, result)
+    raise NotReplayableError
+
+
+def _is_copy_for_overwriting(clone: Node, reader: Node) -> bool:
+    """An activation that overwrites an input which it needs saves a clone of that input."""
+    is_activation = type(reader).__name__ in _ACTIVATIONS
+    return is_activation and reader.next_functions[0] == clone.next_functions[0]
+
+
+def _norm_before(node: Node) -> tuple[NormReplay, int, list[Node]]:
+    """Return the norm that gave the node's first input, its output's index, and views between."""
+    views: list[Node] = []
+    node, index = node.next_functions[0]
+    while type(node).__name__ in _VIEWS and len(views) < _MOST_VIEWS:
+        views.insert(0, node)
+        node, index = node.next_functions[0]
+    if node is None or not isinstance(norm := _noted(node), NormReplay):
+        raise NotReplayableError
+    return norm, index, views
+
+
+def _view(norm: NormReplay, index: int, views: list[Node]) -> View:
+    like = norm.meta_output(index)
+    for node in views:
+        like = _VIEWS[type(node).__name__](like, node)
+    return View(norm, index, like)
+
+
+def _signed(number: int) -> int:
+    """Nodes give a negative integer as an unsigned one."""
+    return number - 2**64 if number >= 2**63 else number
+
+
+def _reshape(x: Tensor, node: Node) -> Tensor:
+    return x.view(node_output_shape(node))
+
+
+# After the first three come those that our own layers put on their outputs.
+_VIEWS: dict[str, Callable[[Tensor, Node], Tensor]] = {
+    "ViewAsRealBackward0": lambda x, node: torch.view_as_real(x),
+    "ViewAsComplexBackward0": lambda x, node: torch.view_as_complex(x),
+    "SelectBackward0": lambda x, node: x.select(
+        *map(_signed, (node._saved_dim, node._saved_index))
+    ),
+    "PermuteBackward0": lambda x, node: x.permute(*map(_signed, node._saved_dims)),
+    "ViewBackward0": _reshape,
+    "ReshapeAliasBackward0": _reshape,
+    "SqueezeBackward1": _reshape,
+}
+
+
+def _leaky_relu(node: Node) -> Callable[[Tensor], Tensor]:
+    return partial(F.leaky_relu, negative_slope=node._saved_negative_slope)
+
+
+def _prelu(node: Node) -> Callable[[Tensor], Tensor]:
+    return partial(prelu_kernel, weight=read_saved(node, "weight").detach().clone())
+
+
+# Each makes a function that does not refer to the node, which would be a cycle.
+_ACTIVATIONS: dict[str, Callable[[Node], Callable[[Tensor], Tensor]]] = {
+    "ReluBackward0": lambda node: torch.relu,
+    "LeakyReluBackward0": _leaky_relu,
+    "LeakyReluBackward1": _leaky_relu,
+    "PreluKernelBackward0": _prelu,
+    "GeluBackward0": lambda node: partial(F.gelu, approximate=node._saved_approximate),
+    "SiluBackward0": lambda node: F.silu,
+}

@@ -1,0 +1,135 @@
+"""What a norm does when it is called: it releases what the norms before it can recompute."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from .._core.call import Call, backward_reads_samples
+from .._core.checks import Input
+from .._core.containers import tensors_in
+from .._core.packing import Tensors
+from .._core.torch_private import (
+    CAN_REPLACE_SAVED_TENSORS,
+    is_capturing,
+    is_recomputing,
+    under_compiled_autograd,
+    under_saved_tensor_hooks,
+)
+from .._routes import normalize as routes
+from .._routes.autograd import records_graph
+from .._routes.choice import forward_route
+from .chains import Node, note, read_saved, replay_of
+from .replays import NormReplay, StandIn, base_of
+
+# Below this, the bookkeeping costs more time than the memory is worth.
+_LEAST_BYTES = 256 * 1024
+_MOST_NODES = 256
+_WALKED = "complexnorm.walked"
+
+# The replays of the norms whose backward is still to come. Without any, no norm has to walk.
+_pending: set["weakref.ref[NormReplay]"] = set()
+# Weak, as a Function that is defined within a forward may refer to its tensors.
+_saved_names: "weakref.WeakKeyDictionary[type, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def normalize(call: Call, recomputes: bool) -> Input:
+    """Run a layer's call. Every norm releases tensors, also one that does not recompute its own."""
+    if torch.compiler.is_compiling() or not (recomputes or _pending) or not records_graph(call):
+        return routes.normalize(call)
+    recomputes = recomputes and _is_worth_replaying(call)
+    if not (recomputes or _pending) or obstacle(call) is not None:
+        return routes.normalize(call)
+    for slot, _, stand_in in replaceable(call.input) if _pending else ():
+        slot.register_hooks(lambda _, packed=stand_in: packed, StandIn.unpack)
+    output = routes.normalize(call)
+    if recomputes:
+        make_replayable(call, tuple(tensors_in(output)))
+    return output
+
+
+def _is_worth_replaying(call: Call) -> bool:
+    """A layer norm's parameters, which a replay copies, may be as large as its output."""
+
+    def size(tensors: Tensors) -> int:
+        return sum([tensor.numel() * tensor.element_size() for tensor in tensors])
+
+    return size(call.input) >= _LEAST_BYTES + size(call.weight + call.bias)
+
+
+def obstacle(call: Call) -> str | None:
+    """Say why this call must leave saved tensors alone, or return None."""
+    if not CAN_REPLACE_SAVED_TENSORS:
+        return "this torch cannot replace saved tensors"
+    if call.settings.inplace:
+        return "it works in place"
+    if forward_route(call) != "direct":
+        return "it runs without the kernels, or under a mode, a tracer or a transform"
+    if under_saved_tensor_hooks() or is_recomputing():
+        return "it runs under a checkpoint or other saved-tensor hooks"
+    if under_compiled_autograd() or is_capturing(call.input[0]):
+        return "it runs under compiled autograd or graph capture"
+    return None
+
+
+def make_replayable(call: Call, output: Tensors) -> NormReplay | None:
+    """Note on the output's node how to compute it again, if its backward keeps the input anyway."""
+    input, weight, bias, slope = (
+        any(tensor.requires_grad for tensor in tensors)
+        for tensors in (call.input, call.weight, call.bias, call.slope)
+    )
+    node, statistics = output[0].grad_fn, call.statistics
+    if (
+        node is None
+        or statistics is None
+        or not backward_reads_samples(call, (input, weight, bias, slope))
+        or any(isinstance(base_of(part), nn.Parameter) for part in call.input)  # FSDP frees those
+    ):
+        return None
+    replay = NormReplay(call, output, statistics)
+    # The node has saved the statistics, so they own the replay for just as long as it keeps x.
+    vars(statistics)["_complexnorm_replay"] = replay
+    _pending.add(weakref.ref(replay, _pending.discard))
+    note(node, replay)
+    return replay
+
+
+def replaceable(tensors: Iterable[Tensor]) -> Iterator[tuple[Any, Tensor, StandIn]]:
+    """Yield the slot, the value and a stand-in of each saved tensor that can be recomputed."""
+    for node in _new_nodes_before(tensors):
+        for name in _names_saved_by(node):
+            try:
+                saved = read_saved(node, name)
+                if saved.grad_fn is None:
+                    continue
+                stand_in = StandIn(replay_of(saved, node), saved)
+            except Exception:  # also torch's own, for a tensor that is modified, freed or unusual
+                continue
+            yield getattr(node, "_raw_saved_" + name), saved, stand_in
+
+
+def _new_nodes_before(tensors: Iterable[Tensor]) -> Iterator[Node]:
+    """Walk back through the graph, as far as no earlier walk has come."""
+    queue: deque[Node] = deque(tensor.grad_fn for tensor in tensors)
+    count = 0
+    while queue and count < _MOST_NODES:
+        node = queue.popleft()
+        if node is not None and (edges := node.next_functions) and _WALKED not in node.metadata:
+            node.metadata[_WALKED] = True
+            count += 1
+            queue.extend(earlier for earlier, _ in edges)
+            yield node
+
+
+def _names_saved_by(node: Node) -> list[str]:
+    """A Python Function's backward may do anything to its tensors, so those are left alone."""
+    if isinstance(node, BackwardCFunction):
+        return []
+    if (names := _saved_names.get(type(node))) is None:
+        slots = [name for name in dir(node) if name.startswith("_raw_saved_")]
+        names = _saved_names[type(node)] = [name.removeprefix("_raw_saved_") for name in slots]
+    return names
