@@ -77,7 +77,7 @@ def replays(monkeypatch):
             found.append(call.settings)
         return replay(call)
 
-    monkeypatch.setattr(release, "_is_worth_replaying", lambda call: True)
+    monkeypatch.setattr(release, "is_worth_replaying", lambda call: True)
     monkeypatch.setattr(launch, "replay", logged)
     return found
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import pickle
 import random
 import threading
@@ -20,7 +21,10 @@ from tests.support.watchers import needs_torchscript
 
 from .networks import STYLES, network, recomputing_norms, sample
 
-UNSET = object()
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -47,19 +51,26 @@ class Streaming(Net):
         self.history, self.seen = collections.deque(maxlen=8), set()
         self.counts = collections.defaultdict(list, lock=threading.Lock())
         self.cache = types.SimpleNamespace(frames=[], total=torch.zeros(()))
-        self.level, self.sentinel = np.zeros(2), UNSET
+        self.level, self.slotted, self.record = np.zeros(2), Slotted(), self.history.append
+        self.register_buffer("window", torch.zeros(3))
+        self.newest = self.window[-1:]
         self.generators = random.Random(0), torch.Generator().manual_seed(0)
         self.last = self.a(batch())  # it has a graph
+        self.states = [self.a(batch())]
 
     def forward(self, x):
-        assert self.sentinel is UNSET
-        self.history.append(x)
+        self.record(x)
+        self.slotted.count += 1
+        self.window += self.a.weight.abs().sum()
+        assert self.newest > 0
+        self.b.weight.data = 2 * self.b.weight.data
         self.seen.add(x.shape)
         self.counts["calls"].append(random.random() + np.random.rand() + torch.rand(()))
         self.cache.frames.append(self.generators[0].random())
         self.cache.total += torch.rand((), generator=self.generators[1])
         self.level += 1
         self.last.mul_(2)
+        self.states[0].detach().add_(1)
         self.new = x.mul_(2)
         return super().forward(x)
 
@@ -69,7 +80,9 @@ def test_no_container_and_no_random_generator_keeps_a_trace():
         generators = random.getstate(), np.random.get_state(), model.generators[0].getstate()
         tensors = torch.get_rng_state(), model.generators[1].get_state(), model.last.detach(), x
         state = model.history, model.seen, model.level, list(model.counts), list(vars(model))
-        cache = model.cache.frames, model.cache.total.item()
+        cache = model.cache.frames, model.cache.total.item(), model.slotted
+        tensors += model.window, model.b.weight, model.states[0]
+        state += model.window.is_leaf, model.window._version, model.last.grad_fn.name()
         return pickle.dumps((generators, [t.tolist() for t in tensors], state, cache))
 
     model, x = Streaming(), batch()
@@ -78,18 +91,51 @@ def test_no_container_and_no_random_generator_keeps_a_trace():
     assert traces() == before
 
 
-def test_object_that_the_class_leaves_out_of_copies_is_not_copied():
-    class Trainer:
-        def __deepcopy__(self, memo):
-            pytest.fail("it holds the data set")
+def test_object_that_the_class_leaves_out_of_copies_is_not_searched():
+    class DataSet(list):
+        def __iter__(self):
+            pytest.fail("it may be huge")
 
     class Attached(Net):
         def __getstate__(self):
             return {**vars(self), "trainer": None}
 
     model = Attached()
-    model.trainer = Trainer()
+    model.trainer = types.SimpleNamespace(data=DataSet())
     assert recomputing_norms(cn.convert(model, example=(batch(),)))
+
+
+def test_hook_that_removes_itself_is_still_to_run():
+    def initialise(module, arguments):
+        module.weight.data.fill_(0.5)
+        handle.remove()
+
+    model = Net()
+    handle, weight = model.a.register_forward_pre_hook(initialise), model.a.weight.detach().clone()
+    cn.convert(model, example=(batch(),))
+    assert torch.equal(model.a.weight, weight)
+    model(batch())
+    assert model.a.weight.eq(0.5).all()
+
+
+def test_example_sees_the_models_own_objects():
+    def example(model):
+        assert id(model.a.weight) in scales
+        assert model.a.weight.scale == 2
+        model(batch())
+        return types.SimpleNamespace(features=model.features["a"])
+
+    model = Net()
+    model.a.weight.scale, model.features = 2, (features := {})
+    scales = {id(model.a.weight)}
+    model.a.register_forward_hook(lambda module, arguments, y: features.update(a=y))
+    assert recomputing_norms(cn.convert(model, example=example))
+    assert not features
+
+
+def test_model_and_example_may_come_from_inference_mode():
+    with torch.inference_mode():
+        assert recomputing_norms(cn.convert(Net(), example=(batch(),)))
 
 
 @needs_torchscript
@@ -131,11 +177,9 @@ def test_example_that_raises_changes_nothing():
     assert_state_equal(model, state)
 
 
-def test_bad_examples_are_refused():
+def test_bad_example_is_refused():
     with pytest.raises(TypeError, match=r"example must be a tuple .* got Tensor"):
         cn.convert(Net(), example=batch())
-    with pytest.raises(ValueError, match="gave no tensor"):
-        cn.convert(Net(), example=lambda model: model(batch()).shape)
 
 
 def test_pickle_of_a_part_holds_only_that_part():

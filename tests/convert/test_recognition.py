@@ -95,7 +95,7 @@ def test_table_says_what_became_of_each_layer(capsys):
     assert len(warned) == 1
     assert header == "Layer Taken for Outcome"
     assert rows[:3] == [
-        "0 (Dccrn) dccrn swapped; recomputes",
+        "0 (Dccrn) dccrn swapped; recomputes, but that gains nothing on the example",
         "2 (ComplexBatchNorm) complexnorm ours already; does not recompute, because it works in "
         "place",
         "4 (Dccrn) se_dcunet? left alone, because its hooks would be lost",

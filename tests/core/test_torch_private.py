@@ -173,10 +173,10 @@ def test_hooks_compilation_and_persistence_of_a_module_are_seen():
 
 def test_nothing_applies_without_context():
     x, mode = torch.ones(2, 2, requires_grad=True), LoggingDispatchMode()
-    with torch.autocast("cpu"), mode, private.without_context():
+    with torch.autocast("cpu"), torch.inference_mode(), mode, private.without_context():
         y = x @ x
-    assert (y.dtype, y.requires_grad) == (torch.float32, False)
-    with mode, private.without_top_mode():
+    assert (y.dtype, y.requires_grad, y.is_inference()) == (torch.float32, False, False)
+    with mode, private.paused(mode):
         assert not private.under_mode()
 
 

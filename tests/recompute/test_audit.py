@@ -1,6 +1,7 @@
 """A norm does not recompute if the example writes to its tensors behind autograd's back."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,6 +73,27 @@ class Quantised(Net):
 def test_write_is_found_in_either_mode_with_or_without_a_graph(in_training, target, context):
     model = cn.convert(Quantised(in_training, target), example=context()(lambda m: m(batch())))
     assert recomputing_norms(model) == [model.next_norm]
+
+
+def test_write_to_the_slope_after_its_use_is_found():
+    model = Net(nn.PReLU())
+    model.b.register_forward_hook(lambda m, x, y: y + 0 * model.middle.weight.data.clamp_(0, 1))
+    assert recomputing_norms(cn.convert(model, example=(batch(),))) == [model.next_norm]
+
+
+def test_norm_may_run_in_another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        model = cn.convert(Net(), example=lambda m: pool.submit(m, batch()).result())
+    assert len(recomputing_norms(model)) == 2
+
+
+def test_table_says_which_norms_gain(capsys):
+    model = Net()
+    model.c = nn.Identity()
+    cn.convert(model, example=(batch(),), verbose=True)
+    _, first, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("; recomputes")
+    assert last.endswith("; recomputes, but that gains nothing on the example")
 
 
 def test_write_after_the_last_norm_is_found():

@@ -264,11 +264,12 @@ def test_steps_aside_for_graph_capture_and_a_torch_that_cannot(name, value, repl
     assert not replays
 
 
-def test_backward_alone_under_autocast_and_a_mode():
+@pytest.mark.parametrize("mode", [LoggingDispatchMode, torch.inference_mode])
+def test_backward_alone_under_autocast_and_a_mode(mode):
     def run(model, x):
-        y = model(x)
-        with torch.autocast("cpu", torch.bfloat16), LoggingDispatchMode():
-            return torch.autograd.grad(loss_of(y), model.b.weight)
+        loss = loss_of(model(x))
+        with torch.autocast("cpu", torch.bfloat16), mode():
+            return torch.autograd.grad(loss, model.b.weight)
 
     assert_same_bits(Net(nn.PReLU()), batch(), run)
 

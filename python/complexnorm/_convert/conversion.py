@@ -17,7 +17,7 @@ from .candidates import candidates
 from .example import Example, check_example
 from .proof import first_proven
 from .recognition import Refusal, resemblance_of
-from .recomputing import norms_in, objections
+from .recomputing import decide
 
 _log = logging.getLogger("complexnorm")
 
@@ -61,7 +61,7 @@ def convert(
 
     model = replace_modules(model, survey.swaps.get)
     try:
-        reasons = _reasons_not_to_recompute(model, example, recompute)
+        decisions = decide(model, example, recompute)
     except BaseException:
         originals: dict[nn.Module, nn.Module] = {new: old for old, new in survey.swaps.items()}
         replace_modules(model, originals.get)
@@ -70,37 +70,26 @@ def convert(
         adopt_children(layer, module)
         _log.info("Swapped %s for the %s drop-in", survey.rows[module].layer, layer._library)
 
-    for norm, reason in reasons.items():
-        norm._recomputes = reason is None
+    for norm, decision in decisions.items():
+        norm._recomputes = decision.recomputes
 
     rows = []
     for module, row in survey.rows.items():
         if isinstance(ours := survey.swaps.get(module, module), ComplexNorm):
-            reason = reasons[ours]
-            note = "recomputes" if reason is None else f"does not recompute, because {reason}"
+            note = decisions[ours].describe()
             if example is not None:
                 _log.info("%s %s", row.layer, note)
             row = row._replace(outcome=f"{row.outcome}; {note}")
         rows.append(row)
     if verbose:
         print(report.table(rows) if rows else "complexnorm.convert found no complex norm")
-    elif not survey.complaints and not reasons:
+    elif not survey.complaints and not decisions:
         warnings.warn(
             "complexnorm.convert found no layer that it can swap, and the model has none of ours. "
             "With verbose=True it lists what it looked at.",
             stacklevel=2,
         )
     return model
-
-
-def _reasons_not_to_recompute(
-    model: nn.Module, example: Example | None, recompute: bool
-) -> dict[ComplexNorm, str | None]:
-    if not recompute:
-        return dict.fromkeys(norms_in(model), "recompute is False")
-    if example is None:  # an earlier call's decision stands
-        return {n: None if n._recomputes else "there is no example" for n in norms_in(model)}
-    return objections(model, example)
 
 
 @dataclass

@@ -1,9 +1,10 @@
-"""Finds the tensors in what modules take and return."""
+"""Finds the tensors in what modules take and return, and the bytes in a storage."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 
 
 def is_pair_object(value: Any) -> bool:
@@ -25,3 +26,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _pop_mode_temporarily
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 _F = TypeVar("_F", bound=Callable[..., object])
 Watch = Callable[[], bool]
@@ -37,7 +37,7 @@ _has_function_modes = torch._C._is_torch_function_mode_enabled
 
 CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
-without_top_mode = _pop_mode_temporarily
+preserved_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def under_mode() -> bool:
@@ -64,10 +64,20 @@ def hidden_from_modes() -> Iterator[None]:
 
 @contextmanager
 def without_context() -> Iterator[None]:
-    """Turn off autograd, autocast, torch.func and all modes."""
-    C = torch._C
-    with hidden_from_modes(), C._DisableFuncTorch(), C._DisableAutocast(), torch.no_grad():
+    """Turn off autograd, autocast, torch.func and all modes, inference mode included."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        hidden_from_modes(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+    ):
         yield
+
+
+def paused(mode: object) -> AbstractContextManager[object]:
+    """Turn a dispatch mode off, if it is this thread's innermost."""
+    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext()
 
 
 def outside_dynamo(function: _F) -> _F:
@@ -106,6 +116,11 @@ def is_recomputing() -> bool:
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def version_of(tensor: Tensor) -> int | None:

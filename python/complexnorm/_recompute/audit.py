@@ -7,7 +7,7 @@ no value on the example, and also compares what can be recomputed with what was 
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,18 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._core.call import Call
 from .._core.checks import Input
-from .._core.containers import tensors_in
+from .._core.containers import bytes_of, tensors_in
 from .._core.torch_private import (
+    paused,
     version_of,
     without_context,
-    without_top_mode,
     written_arguments,
 )
 from .._routes.normalize import normalize
-from .release import make_replayable, obstacle, replaceable
+from . import release
 from .replays import NormReplay, StandIn
-
-UNSEEN_WRITE = "autograd may miss a write to its tensors, by `.data`, NumPy or a collective"
 
 # Beside those that torch tags as pointwise. A cast or a dropout may later return its input itself,
 # so a write to its result counts too.
@@ -35,8 +33,18 @@ _ELEMENTWISE = {"complex", "leaky_relu", "_prelu_kernel", "gelu", "_to_copy", "n
 
 
 @dataclass
+class Findings:
+    """What audits have found out about the norms."""
+
+    # What kept each call from recomputing, with None for nothing.
+    obstacles: dict[nn.Module, set[str | None]] = field(default_factory=lambda: defaultdict(set))
+    unsafe: set[nn.Module] = field(default_factory=set)  # they must not recompute
+    gaining: set[nn.Module] = field(default_factory=set)  # they would have released a tensor
+
+
+@dataclass
 class _Followed:
-    """A norm's input or output, or what elementwise operations have made of its output."""
+    """A norm's input or output, or a slope or a result of an elementwise operation after it."""
 
     tensor: Tensor
     storage: UntypedStorage
@@ -56,25 +64,27 @@ class Audit(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, findings: Findings) -> None:
         super().__init__()
-        self.obstacles: dict[nn.Module, set[str | None]] = defaultdict(set)
+        self._findings = findings
         # By address, which also finds the aliases that DLPack makes. None of it is freed meanwhile.
         self._inputs: dict[int, list[_Followed]] = defaultdict(list)
         self._results: dict[int, _Followed] = {}
         self._owners: dict[NormReplay, nn.Module] = {}
+        self._large: set[NormReplay] = set()
         self._saved: list[tuple[Tensor, StandIn]] = []
 
     def normalize(self, norm: nn.Module, call: Call) -> Input:
-        with without_top_mode():
-            reason = obstacle(call)
+        with paused(self):
+            reason = release.obstacle(call)
             output = normalize(call)
-            self.obstacles[norm].add(reason)
+            self._findings.obstacles[norm].add(reason)
             parts = tuple(tensors_in(output))
             if reason is None:
                 self.collect_saved(call.input)
-                if replay := make_replayable(call, parts):
+                if replay := release.make_replayable(call, parts):
                     self._owners[replay] = norm
+                    self._large.update([replay] if release.is_worth_replaying(call) else [])
         for x, y in zip(call.input, parts, strict=True):
             if address := _address(x):
                 self._inputs[address].append(_follow(x, {norm}))
@@ -85,7 +95,9 @@ class Audit(TorchDispatchMode):
     def collect_saved(self, tensors: Iterable[Tensor]) -> None:
         """Keep what a norm would release if it were called on `tensors`."""
         if self._owners:
-            self._saved += [(saved, stand_in) for _, saved, stand_in in replaceable(tensors)]
+            self._saved += [
+                (saved, stand_in) for _, saved, stand_in in release.replaceable(tensors)
+            ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -100,14 +112,16 @@ class Audit(TorchDispatchMode):
         elif not written and (name in _ELEMENTWISE or torch.Tag.pointwise in _tags(func)):
             sources = filter(None, map(self._results.get, map(_address, tensors_in(args))))
             if norms := {norm for source in sources for norm in source.norms}:
+                if name == "_prelu_kernel":  # a replay copies the slope only at the next norm
+                    self._inputs[_address(args[1])].append(_follow(args[1], norms))
                 for tensor in tensors_in(result):
                     if address := _address(tensor):
                         self._results.setdefault(address, _follow(tensor, norms))
         return result
 
-    def unsafe_norms(self) -> set[nn.Module]:
-        """Name the norms that must not recompute. Call it after the run."""
-        unsafe = set()
+    def conclude(self) -> None:
+        """Add to the findings what only shows after the run."""
+        unsafe = self._findings.unsafe
         for followed in self._results.values():
             # Sharing memory with NumPy, whose writes no mode sees, fixes the storage's size.
             if followed.has_unseen_write() or not followed.storage.resizable():
@@ -116,10 +130,10 @@ class Audit(TorchDispatchMode):
             unsafe.update(*[followed.norms for followed in inputs if followed.has_unseen_write()])
         for saved, stand_in in self._saved:
             norms = stand_in.view.replay.norms()
+            self._findings.gaining.update(self._owners[norm] for norm in self._large & set(norms))
             can_run = stand_in.original_is_intact() and all(n.input_is_intact() for n in norms)
             if can_run and not _recomputes_the_same(stand_in, saved):
                 unsafe.update(self._owners[norm] for norm in norms if norm in self._owners)
-        return unsafe
 
 
 def _tags(func: Any) -> Iterable[torch.Tag]:
@@ -140,8 +154,5 @@ def _address(tensor: Tensor) -> int:
 
 def _recomputes_the_same(stand_in: StandIn, saved: Tensor) -> bool:
     with without_context():
-        return torch.equal(_bytes(stand_in.view.compute()), _bytes(saved))
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        storages = stand_in.view.compute().untyped_storage(), saved.untyped_storage()
+        return torch.equal(*map(bytes_of, storages))

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.torch_private import node_output_shape, prelu_kernel, version_of
-from .replays import NormReplay, OperationReplay, Replay, View, base_of
+from .._core.torch_private import base_of, node_output_shape, prelu_kernel, version_of
+from .replays import NormReplay, OperationReplay, Replay, View
 
 Node = Any  # of autograd's graph. Each kind has attributes of its own.
 

@@ -15,6 +15,7 @@ from .._core.containers import tensors_in
 from .._core.packing import Tensors
 from .._core.torch_private import (
     CAN_REPLACE_SAVED_TENSORS,
+    base_of,
     is_capturing,
     is_recomputing,
     under_compiled_autograd,
@@ -24,7 +25,7 @@ from .._routes import normalize as routes
 from .._routes.autograd import records_graph
 from .._routes.choice import forward_route
 from .chains import Node, note, read_saved, replay_of
-from .replays import NormReplay, StandIn, base_of
+from .replays import NormReplay, StandIn
 
 # Below this, the bookkeeping costs more time than the memory is worth.
 _LEAST_BYTES = 256 * 1024
@@ -41,7 +42,7 @@ def normalize(call: Call, recomputes: bool) -> Input:
     """Run a layer's call. Every norm releases tensors, also one that does not recompute its own."""
     if torch.compiler.is_compiling() or not (recomputes or _pending) or not records_graph(call):
         return routes.normalize(call)
-    recomputes = recomputes and _is_worth_replaying(call)
+    recomputes = recomputes and is_worth_replaying(call)
     if not (recomputes or _pending) or obstacle(call) is not None:
         return routes.normalize(call)
     for slot, _, stand_in in replaceable(call.input) if _pending else ():
@@ -52,7 +53,7 @@ def normalize(call: Call, recomputes: bool) -> Input:
     return output
 
 
-def _is_worth_replaying(call: Call) -> bool:
+def is_worth_replaying(call: Call) -> bool:
     """A layer norm's parameters, which a replay copies, may be as large as its output."""
 
     def size(tensors: Tensors) -> int:

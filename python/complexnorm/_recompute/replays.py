@@ -9,10 +9,10 @@ from torch import Tensor, UntypedStorage
 from .._core.call import Call
 from .._core.packing import Tensors
 from .._core.torch_private import (
+    base_of,
     hollow_alias,
     outside_dynamo,
     version_of,
-    view_base,
     without_context,
 )
 from .._kernels import launch
@@ -169,8 +169,3 @@ class StandIn:
             else:
                 tensor.data = self.view.compute()
             return tensor
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    base = view_base(tensor)
-    return tensor if base is None else base
