@@ -3,14 +3,26 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
 RUN := $(VENV)/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: build demo demo-mri test test-full bench lint format clean
+.PHONY: build demo demo-mri test test-integration test-slow test-tools bench lint format clean
+
+# torch has ninja print every command whole. This leaves a file's name of each, unless V=1. ninja
+# repeats a command that fails, and that line passes.
+PROGRESS := $(if $(V),cat,sed -u -E 's,^(\[[0-9]+/[0-9]+\]) .* -c .*/(csrc/[^ ]+\.(cpp|cu)).*,\1 \2,')
+
+# A thread for each worker. A test that asks for more shares the cores, so those must not spin.
+WORKERS ?= 2
+IN_PARALLEL = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	$(1) -m pytest -n $(WORKERS) --dist worksteal --durations 10
 
 build: $(VENV)/.torch-$(TORCH)
-	$(RUN) setup.py --quiet build_ext --inplace
+	@$(RUN) setup.py --quiet build_ext --inplace | $(PROGRESS)
 
 demo: build $(VENV)/.extra-examples
 	$(RUN) examples/denoise.py $(ARGS)
@@ -18,11 +30,22 @@ demo: build $(VENV)/.extra-examples
 demo-mri: build $(VENV)/.extra-examples
 	$(RUN) examples/mri.py $(ARGS)
 
-test: build $(VENV)/.extra-examples $(VENV)/.extra-test
-	$(RUN) -m pytest $(ARGS)
+test test-integration test-slow test-tools: build $(VENV)/.extra-examples $(VENV)/.extra-test
 
-test-full: test
-	$(RUN) -m pytest -m slow $(ARGS)
+test:
+	$(call IN_PARALLEL,$(RUN)) -m "not integration and not slow" $(ARGS)
+
+# By file, so that only one worker builds the wheel.
+test-integration:
+	$(call IN_PARALLEL,$(RUN)) --dist loadfile -m "integration and not slow" $(ARGS)
+
+TOOLS := tests/benchmarks tests/examples tests/gpu_check
+
+test-slow:
+	$(call IN_PARALLEL,$(RUN)) -m slow $(addprefix --ignore ,$(TOOLS) tests/install) $(ARGS)
+
+test-tools:
+	$(call IN_PARALLEL,$(RUN)) -m slow $(TOOLS) $(ARGS)
 
 bench: build $(VENV)/.extra-examples $(VENV)/.extra-test
 	$(RUN) -m benchmarks $(ARGS)

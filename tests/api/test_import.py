@@ -29,6 +29,7 @@ def test_import_builds_nothing_starts_nothing_and_loads_nothing_heavy(jit, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.integration
 def test_a_saved_program_runs_after_a_bare_import(tmp_path):
     norm, x = cn.ComplexBatchNorm1d(3, layout="last"), torch.randn(20, 3, 2)
     norm(3 * x + 1)

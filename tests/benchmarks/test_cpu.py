@@ -12,6 +12,8 @@ import torch
 from benchmarks import contenders, memory
 from benchmarks.cases import CASES, PER_SAMPLE_CASES
 
+pytestmark = pytest.mark.slow
+
 
 def test_short_run_writes_table_json_and_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--short", "--cases", "tiny", "--out", tmp_path]

@@ -12,6 +12,8 @@ import torch
 from benchmarks.gpu import clocks, plan, tables, workloads
 from benchmarks.gpu.worker import Worker
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -155,6 +155,7 @@ def assert_each_matches(found, model, inputs):
         assert_matches(torch.as_tensor(found[index]), expected)
 
 
+@pytest.mark.integration
 def test_traced_and_exported_copies_run_without_complexnorm(tmp_path):
     model, inputs = AllLayers(FORMS), parts(7)
     plain, batch = cn.for_inference(model), {0: torch.export.Dim("batch", min=2)}
@@ -179,6 +180,7 @@ both_exporters = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.integration
 @both_exporters
 def test_onnx(dynamo, tmp_path):
     model, inputs = AllLayers([f for f in FORMS if dynamo or f != "complex"]), parts()
@@ -190,6 +192,7 @@ def test_onnx(dynamo, tmp_path):
     assert_each_matches(onnxruntime.InferenceSession(file).run(None, feed)[0], model, inputs)
 
 
+@pytest.mark.integration
 @both_exporters
 def test_onnx_graphs_are_small(dynamo, tmp_path):
     def nodes(layer, x):

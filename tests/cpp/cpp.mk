@@ -25,7 +25,6 @@ test-cpp: $(VENV)/.torch-$(TORCH)
 		-DCOMPLEXNORM_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1)
 	ASAN_OPTIONS=detect_leaks=1 UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) $(CPP_BUILD)/sanitized
 
-test-full: test-portability
 test-portability: test-clang test-aarch64 test-consumer test-without-avx
 
 test-clang: $(VENV)/.torch-$(TORCH)

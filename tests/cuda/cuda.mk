@@ -2,44 +2,57 @@
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 
-.PHONY: test-cuda test-cuda-full check-gpu cuda-tools
+.PHONY: test-cuda test-cuda-full test-cuda-slow test-cuda-mutants check-gpu cuda-tools emulator
 
-# The tests that exercise kernels through the `device` fixture.
-KERNEL_TESTS := tests/cuda/test_paths.py tests/routes/test_inplace.py \
-	tests/recompute/test_random_programs.py tests/recompute/test_layers.py \
+# The tests that exercise kernels through the `device` fixture. CI has time for the first ones.
+SHORT_KERNEL_TESTS := tests/cuda/test_paths.py tests/recompute/test_random_programs.py
+MORE_KERNEL_TESTS := tests/routes/test_inplace.py tests/recompute/test_layers.py \
 	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings) \
-	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts)
-MORE_KERNEL_TESTS := tests/kernels/test_determinism.py tests/kernels/test_scratch.py \
-	tests/layers/test_modules.py
-GPU_TESTS := $(KERNEL_TESTS) $(MORE_KERNEL_TESTS) tests/routes/test_compile.py \
+	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts) \
+	tests/kernels/test_determinism.py tests/kernels/test_scratch.py tests/layers/test_modules.py
+KERNEL_TESTS := $(SHORT_KERNEL_TESTS) $(MORE_KERNEL_TESTS)
+GPU_TESTS := $(KERNEL_TESTS) tests/routes/test_compile.py \
 	tests/layers/test_per_sample.py tests/routes/test_per_sample.py \
 	tests/routes/test_choice.py tests/routes/test_watchers.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python
-ON_EMULATOR := PYTHONPATH=$(CURDIR)/build/emulated $(CUDA_RUN) -m pytest --emulated
+ON_EMULATOR = PYTHONPATH=$(CURDIR)/build/emulated $(call IN_PARALLEL,$(CUDA_RUN)) --emulated
 
 cuda-tools:
 	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH) $(CUDA_VENV)/.cuda-tools
 
-$(VENV)/.cuda-tools: $(VENV)/.torch-$(TORCH)
-	$(RUN) -m pip install --quiet torch==$(TORCH) pytest pytest-timeout hypothesis safetensors \
-		'nvidia-cuda-cuobjdump==13.*' 'nvidia-cuda-nvdisasm==13.*'
+$(VENV)/.cuda-tools: $(VENV)/.torch-$(TORCH) tests/cuda/cuda.mk
+	$(RUN) -m pip install --quiet torch==$(TORCH) pytest pytest-timeout pytest-xdist hypothesis \
+		safetensors 'nvidia-cuda-cuobjdump==13.*' 'nvidia-cuda-nvdisasm==13.*'
 	touch $@
 
-test-cuda: export TORCH_CUDA_ARCH_LIST := 8.0;9.0+PTX
-test-cuda: cuda-tools
-	COMPLEXNORM_CUDA=1 $(CUDA_RUN) setup.py --quiet build -b build/cuda --build-lib build/cuda/package
-	PYTHONPATH=$(CURDIR)/build/cuda/package $(CUDA_RUN) -m pytest $(ARGS) \
-		tests/cuda/test_binary.py tests/cuda/test_machine_code.py
+emulator: cuda-tools
 	$(CUDA_RUN) -m tests.cuda.emulation build/emulated
-	$(ON_EMULATOR) $(ARGS) \
-		tests/cuda/test_emulator.py tests/cuda/test_traffic.py tests/cuda/test_mutations.py \
-		$(KERNEL_TESTS)
 
-test-full: test-cuda-full
-test-cuda-full: test-cuda
+# $(call check_binary,architecture). The CPU binary is the checkout's, which suits any torch.
+define check_binary
+	@TORCH_CUDA_ARCH_LIST=$(1)+PTX COMPLEXNORM_CUDA=1 $(CUDA_RUN) -m tests.cuda.binary --quiet \
+		build -b build/cuda-$(1) --build-lib build/cuda-$(1)/package | $(PROGRESS)
+	cp python/complexnorm/_cpu*.so build/cuda-$(1)/package/complexnorm
+	TORCH_CUDA_ARCH_LIST=$(1)+PTX PYTHONPATH=$(CURDIR)/build/cuda-$(1)/package $(CUDA_RUN) -m pytest \
+		$(ARGS) tests/cuda/test_binary.py tests/cuda/test_machine_code.py
+endef
+
+test-cuda: build emulator
+	$(call check_binary,9.0)
+	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) \
+		tests/cuda/test_emulator.py tests/cuda/test_traffic.py tests/cuda/test_mutations.py
+
+test-cuda-full: build emulator
+	$(call check_binary,8.0)
 	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
-	$(ON_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS) tests/cuda/test_mutations.py
+
+test-cuda-slow: emulator
+	$(ON_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS)
+
+# In one process, as all mutants share one build.
+test-cuda-mutants: cuda-tools
+	$(CUDA_RUN) -m pytest $(ARGS) -m slow tests/cuda/test_mutations.py
 
 # A rehearsal runs in the project's own environment, unless the caller has named a PYTHON.
 ifeq ($(filter --rehearse,$(ARGS)) $(origin PYTHON),--rehearse file)

@@ -28,7 +28,7 @@ THREADS, REGISTERS, SHARED_BYTES = 2048, 65536, {"sm_80": 164 * 1024, "sm_90": 2
 BLOCK = 256
 
 
-@pytest.fixture(scope="module", params=SHARED_BYTES)
+@pytest.fixture(scope="module", params=loader.binary("cuda").architectures)
 def architecture(request):
     return request.param
 

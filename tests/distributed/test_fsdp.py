@@ -74,5 +74,6 @@ def check_everything():
     check_dtensor_input_is_refused_with_advice()
 
 
+@pytest.mark.integration
 def test_two_ranks(tmp_path):
     run_ranks(2, check_everything, tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -65,5 +66,6 @@ def check_everything():
     check_collective_counts_as_a_write()
 
 
+@pytest.mark.integration
 def test_two_ranks(tmp_path):
     run_ranks(2, check_everything, tmp_path)

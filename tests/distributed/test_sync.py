@@ -177,6 +177,8 @@ def check_everything():
         check_copies_keep_their_subgroup()
 
 
-@pytest.mark.parametrize("world_size", CHUNKS)
+@pytest.mark.parametrize(
+    "world_size", [n if n == 2 else pytest.param(n, marks=pytest.mark.integration) for n in CHUNKS]
+)
 def test_ranks_match_one_process(world_size, tmp_path):
     run_ranks(world_size, check_everything, tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -59,5 +60,6 @@ def check_wrappers():
     )
 
 
+@pytest.mark.integration
 def test_ten_steps_on_uneven_chunks_match_one_process(tmp_path):
     run_ranks(2, check_wrappers, tmp_path)

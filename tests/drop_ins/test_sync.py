@@ -5,6 +5,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -85,5 +86,6 @@ def on_each_rank(rank, path):
     dist.destroy_process_group()
 
 
+@pytest.mark.integration
 def test_drop_ins_on_two_ranks(tmp_path):
     torch.multiprocessing.spawn(on_each_rank, (tmp_path / "store",), nprocs=2)

@@ -42,6 +42,7 @@ def assert_compiles(name, compiler, **options):
     assert_same_function(layer, truth, name)
 
 
+@pytest.mark.integration
 @every_layout
 def test_compiles_to_one_graph(name):
     assert_compiles(name, "aot_eager", momentum=None)
@@ -53,6 +54,7 @@ def test_compiles_with_inductor(name):
     assert_compiles(name, "inductor")
 
 
+@pytest.mark.integration
 def test_inductor_updates_a_complex_running_mean():
     assert_compiles("complexpytorch", "inductor")
 
@@ -83,6 +85,7 @@ class OnParts(nn.Module):
         return output.real, output.imag
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "dynamo"),
     [(name, True) for name in LAYOUTS]

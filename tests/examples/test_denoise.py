@@ -46,12 +46,14 @@ def test_si_sdr_is_the_power_ratio_at_any_gain(gain):
     assert si_sdr(gain * (clean + error), clean) == pytest.approx(20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["group", "instance"])
 def test_other_norms_denoise_too(norm, main):
     before, after = scores(main("--steps", 15, "--norm", norm)[1].out)
     assert after > before + 2
 
 
+@pytest.mark.integration
 def test_a_short_run_denoises_and_writes_what_it_scored(main, tmp_path):
     status, output = main("--steps", 25)
     assert status == 0
@@ -89,6 +91,7 @@ def test_bad_arguments_end_in_a_message(main, tmp_path):
         assert message in output.err
 
 
+@pytest.mark.slow
 def test_two_processes_train_the_network_that_one_does(main, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # gloo, whatever GPUs there are
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)

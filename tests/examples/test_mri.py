@@ -15,6 +15,7 @@ def small_scan(coils=3):
     return kspace.phantom(48, coils).numpy()
 
 
+@pytest.mark.integration
 def test_a_short_run_improves_on_held_out_samples_and_draws_them(run_example, tmp_path):
     status, output = run_example(mri, "--steps", 15)
     assert status == 0

@@ -11,6 +11,8 @@ import pytest
 from . import jobs, machine, steps
 from .__main__ import verdict_of
 
+pytestmark = pytest.mark.slow
+
 GPU = machine.Machine("cuda", "9.0", 16, "a card")
 REHEARSAL = GPU._replace(device="cpu")
 

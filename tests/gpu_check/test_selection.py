@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 FILES = {
     "pytest.ini": "[pytest]\nmarkers = cpu_kernels\npythonpath = {tests}",
     "conftest.py": """

@@ -2,7 +2,7 @@
 OLDEST_TORCH := 2.11.0
 NEWEST_TORCH := 2.16.0
 
-.PHONY: oldest-torch newest-torch test-newest-torch
+.PHONY: oldest-torch newest-torch test-install test-cuda-install test-cuda-pip test-newest-torch
 
 # $(call with_torch,version,stamps)
 with_torch = $(MAKE) --no-print-directory VENV=build/torch-$(1) TORCH=$(1) \
@@ -14,9 +14,25 @@ oldest-torch:
 newest-torch:
 	$(call with_torch,$(NEWEST_TORCH),.extra-examples .extra-test)
 
-# The whole suite on the newest torch, with a wheel that was built on the oldest.
-test-full: test-newest-torch
+INSTALL_TESTS = $(RUN) -m pytest -m slow --durations 5 $(ARGS)
+CUDA_INSTALLS := tests/install/test_cuda_installs.py
+# It compiles for every card that torch supports, which takes as long as the others together.
+BARE_PIP := $(CUDA_INSTALLS)::test_pip_fetches_a_compiler_and_covers_the_cards_of_torch
+
+test-install test-cuda-install test-cuda-pip: build $(VENV)/.extra-test
+
+test-install:
+	$(INSTALL_TESTS) tests/install --ignore $(CUDA_INSTALLS)
+
+test-cuda-install:
+	$(INSTALL_TESTS) $(CUDA_INSTALLS) --deselect $(BARE_PIP)
+
+test-cuda-pip:
+	$(INSTALL_TESTS) $(BARE_PIP)
+
+# The tests of `test` and `test-integration` on the newest torch, with a wheel from the oldest.
 test-newest-torch: oldest-torch newest-torch
 	COMPLEXNORM_CUDA=0 build/torch-$(OLDEST_TORCH)/bin/python -m pip install --quiet --upgrade \
 		--no-deps --target build/from-wheel .
-	PYTHONPATH=$(CURDIR)/build/from-wheel build/torch-$(NEWEST_TORCH)/bin/python -m pytest $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/from-wheel \
+		$(call IN_PARALLEL,build/torch-$(NEWEST_TORCH)/bin/python) --dist loadfile $(ARGS)

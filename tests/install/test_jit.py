@@ -10,6 +10,8 @@ from complexnorm._build import parallelism, recipe
 
 from . import scaffold
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cold_start(tmp_path_factory):

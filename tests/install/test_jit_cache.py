@@ -13,6 +13,8 @@ from complexnorm._build.toolchain import BuildError, Torch
 
 from .scaffold import answer, wait_until
 
+pytestmark = pytest.mark.integration
+
 TORCH = Torch.imported()
 UNITS = ["binding-cpu_module.cpp", "core-part.cpp", "cpu-part.cpp"]
 

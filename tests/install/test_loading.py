@@ -34,6 +34,7 @@ def cuda_torch(monkeypatch, tmp_path):
     return cuda
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("forced_jit", "cure"),
     [("0", "complexnorm build.*pip install .cuda-toolkit"), ("1", "CUDA 99 toolkit")],
@@ -99,6 +100,7 @@ def test_a_broken_cuda_binary_spares_the_cpu_and_fails_each_use_alike(cuda_torch
         assert str(caught.value.__cause__) in str(caught.value)
 
 
+@pytest.mark.integration
 def test_a_broken_cpu_binary_gives_the_loaders_error_and_the_cure(stand_in):
     binary = stand_in / f"python/complexnorm/_cpu{EXTENSION_SUFFIXES[0]}"
     binary.write_text("not a library")
@@ -118,6 +120,7 @@ def test_forced_jit_passes_over_the_installed_binary(monkeypatch):
     assert list(loader._candidates("cpu")) == ["cached"]
 
 
+@pytest.mark.integration
 def test_a_checkout_without_a_compiler_names_the_cure_and_the_cure_works(stand_in):
     def self_check(**variables):
         command = [sys.executable, "-m", "complexnorm"]
@@ -137,6 +140,7 @@ def test_a_bad_variable_is_named_at_import(name, monkeypatch):
         loader.load_installed()
 
 
+@pytest.mark.integration
 def test_an_old_torch_is_named_at_import():
     result = run_python("import torch; torch.__version__ = '2.10.0'; import complexnorm", False)
     assert "needs torch 2.11 or newer, but this is torch 2.10.0" in result.stderr

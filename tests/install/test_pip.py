@@ -15,6 +15,8 @@ from complexnorm._build import recipe
 from . import scaffold
 from .scaffold import TRAIN_A_STEP, run, virtual_environment
 
+pytestmark = pytest.mark.integration
+
 OUR_TORCH = torch.__version__.split("+")[0]
 OTHER_TORCH = scaffold.NEWEST_TORCH if OUR_TORCH == scaffold.OLDEST_TORCH else scaffold.OLDEST_TORCH
 

@@ -29,10 +29,13 @@ def around(*sizes):
 
 
 # Vectors hold 2 to 16 samples, and sums are flushed every 16 vectors or rows. Blocks hold 8192
-# samples of planes, or 512 rows of at most 512 columns. Planes below 64 samples must be adjacent.
-PLANES = st.tuples(st.integers(2, 4), st.integers(1, 3), around(16, 32, 64, 128, 256, 8192, 16384))
+# samples of planes, or 512 rows of at most 128 columns. Planes below 16 samples must be adjacent,
+# and are taken as columns, except those from 8 on in at most 32 rows.
+PLANES = st.tuples(st.integers(2, 4), st.integers(1, 3), around(8, 16, 32, 256, 8192, 16384))
 STACKED_PLANES = st.tuples(around(16, 482, 964), st.integers(1, 2), st.just(17))
-COLUMNS = st.tuples(around(16, 32), around(2, 4, 8, 16, 32, 512), st.sampled_from([1, 1, 2, 3, 15]))
+COLUMNS = st.tuples(
+    around(16, 32), around(2, 4, 8, 16, 32, 128, 256), st.sampled_from([1, 1, 2, 3, 8, 15])
+)
 TALL_COLUMNS = st.tuples(around(512, 1024, 2048, 8192), st.sampled_from([2, 3, 4, 16]), st.just(1))
 
 

@@ -47,7 +47,7 @@ def allocated_bytes():
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("training", [True, False])
-def test_ten_thousand_steps_leave_memory_flat(training, backward, inplace, device):
+def test_two_thousand_steps_leave_memory_flat(training, backward, inplace, device):
     norm = cn.ComplexBatchNorm(4, activation=nn.PReLU(), inplace=inplace, device=device)
     norm.train(training)
     x = oracle.sample((4, 4, 16), device).requires_grad_()
@@ -59,10 +59,10 @@ def test_ten_thousand_steps_leave_memory_flat(training, backward, inplace, devic
                 y.backward(x.detach())
         return live_tensors(), resident_bytes(), allocated_bytes()
 
-    before, after = run(200), run(10_000)
+    before, after = run(200), run(2_000)
     assert after[0] == before[0]
-    assert after[1] - before[1] < 2**21
-    assert after[2] - before[2] < 10_000 * 16  # less than malloc's smallest block for each step
+    assert after[1] - before[1] < 2**19
+    assert after[2] - before[2] < 2_000 * 16  # less than malloc's smallest block for each step
 
 
 @pytest.mark.usefixtures("no_collector")

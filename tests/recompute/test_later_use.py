@@ -274,6 +274,7 @@ def test_backward_alone_under_autocast_and_a_mode(mode):
     assert_same_bits(Net(nn.PReLU()), batch(), run)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("from_the_start", [False, True])
 def test_compiled_autograd(from_the_start):
     def run(model, x):

@@ -58,6 +58,7 @@ def check_compiles_once_per_mode(norm, device, form, backend):
             check_compiled_step(step, norm, oracle.sample((9, 3, 8, 11), device), form)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_fullgraph_with_dynamic_shapes(form, inplace, device):
@@ -66,6 +67,7 @@ def test_fullgraph_with_dynamic_shapes(form, inplace, device):
     check_compiles_once_per_mode(norm, device, form, "aot_eager")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("form", "inplace"), [("complex", True), ("halves", False)])
 def test_inductor(form, inplace, device):
     options = {"layout": layout_of(form), "inplace": inplace, "activation": nn.PReLU()}
@@ -73,13 +75,17 @@ def test_inductor(form, inplace, device):
     check_compiles_once_per_mode(norm, device, form, "inductor")
 
 
+@pytest.mark.integration
 def test_inductor_with_a_transposed_input_and_no_parameters(device):
     norm = cn.ComplexBatchNorm(3, affine=False, track_running_stats=False, device=device)
     step = torch.compile(lambda x: norm(2 * x), fullgraph=True)
     check_compiled_step(step, norm, oracle.sample((5, 3, 4), device).transpose(0, 2))
 
 
+@pytest.mark.integration
 def test_reduce_overhead_trains_by_replaying_cuda_graphs(device):
+    if device.type != "cuda":
+        pytest.skip("only a GPU has graphs to replay")
     norm = cn.ComplexBatchNorm2d(3, layout="halves", activation=nn.PReLU(), device=device)
     oracle.randomize(norm)
     step = torch.compile(lambda x: norm(2 * x), fullgraph=True, mode="reduce-overhead")
@@ -87,9 +93,8 @@ def test_reduce_overhead_trains_by_replaying_cuda_graphs(device):
         torch.compiler.cudagraph_mark_step_begin()
         z = oracle.sample((4, 3, 5, 7), device, seed=seed)
         ran = check_compiled_step(step, norm, z, "halves")
-    # A replay launches the kernels without calling the ops. The CPU has no graphs to replay.
-    ops = {"complexnorm::forward", "complexnorm::backward"}
-    assert ran & ops == (set() if device.type == "cuda" else ops)
+    # A replay launches the kernels without calling the ops.
+    assert not ran & {"complexnorm::forward", "complexnorm::backward"}
 
 
 def test_checkpointing_inside_compiled_code_updates_once(device):
@@ -108,6 +113,7 @@ def test_compiled_update_skips_a_channel_that_is_not_finite(device):
     assert norm.running_mean[1].eq(0).all()
 
 
+@pytest.mark.integration
 def test_compiled_func_grad(device):
     norm = oracle.randomize(cn.ComplexBatchNorm(3, track_running_stats=False, device=device))
     x = oracle.sample((6, 3), device)
@@ -119,6 +125,7 @@ def test_compiled_func_grad(device):
     oracle.assert_close(found, gradient(lambda x: oracle.layer_output(norm, x))(x))
 
 
+@pytest.mark.integration
 def test_reference_compiles_too(device, reference):
     norm = oracle.randomize(cn.ComplexBatchNorm(3, layout="halves", device=device))
     step = torch.compile(lambda x: norm(2 * x), fullgraph=True, backend="aot_eager")
@@ -162,6 +169,7 @@ def test_refused_batch_leaves_compiled_layers_working(device):
         oracle.assert_close(compiled(x), oracle.layer_output(norm, x))
 
 
+@pytest.mark.integration
 def test_inductors_cpp_wrapper(device):
     norm = cn.ComplexBatchNorm(3, layout="halves", activation=nn.PReLU(), device=device)
     step = torch.compile(lambda x: norm(2 * x), fullgraph=True, options={"cpp_wrapper": True})

@@ -10,7 +10,7 @@ from torch import nn
 
 import complexnorm as cn
 from tests.support import oracle
-from tests.support.forms import FORMS, layout_of, map_parts, to_complex, to_form
+from tests.support.forms import layout_of, map_parts, to_complex, to_form
 
 BATCH = torch.export.Dim("batch", min=2)
 
@@ -67,8 +67,17 @@ class RealInterface(nn.Module):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("form", "inplace", "dynamo"),
-    [(form, form == "halves", True) for form in FORMS]
-    + [("halves", True, False), ("pair", False, False)],
+    [
+        ("halves", True, True),
+        *(
+            pytest.param(*case, marks=pytest.mark.integration)
+            for case in [
+                *((form, False, True) for form in ("complex", "pair", "last")),
+                ("halves", True, False),
+                ("pair", False, False),
+            ]
+        ),
+    ],
 )
 def test_onnx_file_has_standard_operators_and_a_dynamic_batch(form, inplace, dynamo, tmp_path):
     norm = cn.ComplexBatchNorm2d(3, layout=layout_of(form), activation=nn.PReLU(3), inplace=inplace)

@@ -21,10 +21,12 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def assert_trains_as_defined(model, layer, name, z):
+    """`model` is a function of the layer's parameters, or a module with its own copies."""
+    owner = model if isinstance(model, nn.Module) else layer
     y, expected = model(z.requires_grad_()), exact(name, layer, z)
     oracle.assert_close(y, expected)
     g = oracle.sample(z.shape, z.device, seed=1)
-    found = torch.autograd.grad(y, (z, *model.parameters(recurse=False)), g)
+    found = torch.autograd.grad(y, (z, *owner.parameters(recurse=False)), g)
     truth = torch.autograd.grad(expected, (z, *layer.parameters(recurse=False)), g.cpu())
     for ours, value in zip(found, truth, strict=True):
         oracle.assert_close(ours, value, slack=4)
@@ -39,18 +41,24 @@ def test_watcher_changes_nothing(name, form, watcher, device):
     assert_as_in_eager_mode(watcher, layer, sample(name, form, device=device)[1])
 
 
-@every_per_sample_layer
-def test_one_compiled_graph_serves_every_batch_size(name, device, backend):
+@pytest.mark.parametrize(
+    "backend", ["kernels", pytest.param("reference", marks=pytest.mark.integration)], indirect=True
+)
+def test_one_compiled_graph_serves_every_layer_and_batch_size(device, backend):
     torch.compiler.reset()
-    layer = build(name, device=device)
-    layer.compile(backend="aot_eager", fullgraph=True)
+    layers = {name: build(name, device=device) for name in LAYERS}
+    step = torch.compile(
+        lambda z: [layer(z) for layer in layers.values()], backend="aot_eager", fullgraph=True
+    )
     for batch in (2, 7):
-        z, _ = sample(name, batch=batch, device=device)
-        torch._dynamo.mark_dynamic(z, 0)
+        z, _ = sample("group", batch=batch, device=device)
+        torch._dynamo.mark_dynamic(z.requires_grad_(), 0)
         with torch.compiler.set_stance("default" if batch == 2 else "fail_on_recompile"):
-            assert_trains_as_defined(layer, layer, name, z)
+            for index, (name, layer) in enumerate(layers.items()):
+                assert_trains_as_defined(lambda z, k=index: step(z)[k], layer, name, z)
 
 
+@pytest.mark.integration
 def test_inductor_compiles_all_of_them_around_the_kernels(device):
     torch.compiler.reset()
     model = nn.Sequential(*(build(name, "last", device=device) for name in LAYERS))
@@ -58,6 +66,7 @@ def test_inductor_compiles_all_of_them_around_the_kernels(device):
     assert_as_in_eager_mode(compiled, model, sample("group", "last", device=device)[1])
 
 
+@pytest.mark.integration
 @every_per_sample_layer
 def test_exported_program_holds_only_torchs_operations(name):
     layer = build(name)
@@ -71,6 +80,7 @@ def test_exported_circular_batch_norm_is_not_taken_for_a_split_one():
     oracle.assert_close(torch.export.export(layer, (z,)).module()(z), oracle.layer_output(layer, z))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_file_has_standard_operators_and_a_dynamic_batch(dynamo, plain, tmp_path):

@@ -121,6 +121,7 @@ def test_allow_mutation_on_saved_tensors(option, device):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("hooks", [False, True])
 @pytest.mark.parametrize("option", ["halves", "in place"])
 def test_compiled_autograd(option, hooks, device):

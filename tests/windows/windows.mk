@@ -31,8 +31,6 @@ $(WINDOWS)/.ready: $(VENV)/.torch-$(TORCH) tests/windows/windows.mk
 
 # From a copy, so that the build sees nothing that was built for Linux. Python under Wine needs
 # pipes for its standard streams.
-test-full: test-windows
-test-windows: SHELL := bash -o pipefail
 test-windows: $(WINDOWS)/.ready
 	rm -rf $(WINDOWS)/checkout && mkdir $(WINDOWS)/checkout
 	git ls-files --cached --others --exclude-standard | tar -cT - | tar -xC $(WINDOWS)/checkout
