@@ -59,7 +59,10 @@ def test_native_layer_takes_every_form_rank_and_dtype(form, channel_dim, activat
     layer = cn.ComplexBatchNorm(
         3, layout=layout_of(form), channel_dim=channel_dim, activation=activation
     )
-    plain = cn.for_inference(oracle.randomize(layer).eval())
+    oracle.randomize(layer)
+    if isinstance(activation, nn.PReLU):
+        nn.init.uniform_(activation.weight)
+    plain = cn.for_inference(layer.eval())
     for shape in ((5, 3), (2, 3, 4, 3)):
         z = originals.sample(shape)
         assert_matches(plain(input=z), layer(z))

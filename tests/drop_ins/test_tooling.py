@@ -59,6 +59,20 @@ def test_inductor_updates_a_complex_running_mean():
     assert_compiles("complexpytorch", "inductor")
 
 
+def test_compiled_graph_has_no_op_of_ours_write_to_a_complex_tensor():
+    """Inductor could not compile that."""
+    means = []
+
+    def look(graph, inputs):
+        for node in graph.graph.nodes:
+            means.extend(node.kwargs["running_mean"] if "_update" in str(node.target) else ())
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(drop_in("complexpytorch"), fullgraph=True, backend=look)(sample())
+    assert [mean.meta["example_value"].dtype for mean in means] == [torch.float32]
+
+
 def test_converted_split_layer_compiles_to_one_graph():
     layer, truth = cn.convert(original("asteroid"), strict=True), original("asteroid")
     layer.compile(fullgraph=True, backend="aot_eager")

@@ -61,6 +61,16 @@ def test_each_way_to_store_state(name, watcher):
     assert_as_in_eager_mode(watcher, originals.randomize(OnComplex(name)), originals.sample())
 
 
+@originals.every_layout
+def test_watched_update_follows_the_librarys_conventions(name):
+    """eps is large, so that it shows where a library stores it in the covariance."""
+    watched, unwatched, z = OnComplex(name, eps=0.5), OnComplex(name, eps=0.5), originals.sample()
+    with LoggingDispatchMode():
+        watched(z)
+    unwatched(z)
+    torch.testing.assert_close(list(watched.buffers()), list(unwatched.buffers()), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_the_visible_route_gives_the_bits_of_the_direct_one(option, mode, device):
