@@ -36,17 +36,9 @@ bool have_common_strides(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-// In scalars, from the first element to just past the last.
-int64_t extent(const Tensor& tensor) {
-  const Shape sizes = tensor.sizes, strides = tensor.strides;
-  int64_t last = 0;
-  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
-  return last + 1;
-}
-
 bool parts_may_overlap(const ComplexTensor& pair) {
   const int64_t distance = std::abs(pair.im - pair.re) / size_of(pair.dtype);
-  if (distance >= extent(pair.tensors[pair.re < pair.im ? 0 : 1])) return false;
+  if (distance >= pair.tensors[pair.re < pair.im ? 0 : 1].extent()) return false;
   std::vector<Axis> axes = pair.samples;
   axes.insert(axes.end(), {pair.batch, pair.channels, {2, distance}});
   return !pair.has_common_strides || may_overlap(std::move(axes));

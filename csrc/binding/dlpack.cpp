@@ -1,5 +1,7 @@
 #include "binding/dlpack.h"
 
+#include <pybind11/pybind11.h>
+
 // DLPack is a C interface with versions of its own, but torch keeps its copy of the header from
 // code that targets the stable ABI. This file uses nothing else of torch.
 #undef TORCH_TARGET_VERSION
@@ -34,6 +36,15 @@ Device device_of(DLDevice device) {
   return {device.device_type == kDLCUDA ? Device::kCuda : Device::kOther, device.device_id};
 }
 
+// A tensor whose storage is freed, or that stands for zeros, has its offset for an address. Asking
+// torch for the offset takes time, so that is done only where the address is low enough to be one.
+bool lacks_storage(PyObject* tensor, uintptr_t address, int64_t element_bytes) {
+  constexpr uintptr_t kLargestStorage = uintptr_t{1} << 40;
+  if (address >= kLargestStorage) return false;
+  const auto offset = pybind11::handle(tensor).attr("storage_offset")().cast<int64_t>();
+  return address == uintptr_t(offset * element_bytes);
+}
+
 }  // namespace
 
 DLPackReader::DLPackReader(PyObject* capsule) {
@@ -51,7 +62,9 @@ std::optional<Tensor> DLPackReader::read(PyObject* tensor) const {
   const auto& table = *static_cast<const DLPackExchangeAPI*>(table_);
   if (table.dltensor_from_py_object_no_sync(tensor, &t) != 0) return std::nullopt;
   const size_t ndim = t.ndim;
-  return Tensor{t.data ? static_cast<char*>(t.data) + t.byte_offset : nullptr,
+  const uintptr_t address = reinterpret_cast<uintptr_t>(t.data) + t.byte_offset;
+  const bool has_data = t.data && !lacks_storage(tensor, address, t.dtype.bits / 8);
+  return Tensor{has_data ? reinterpret_cast<void*>(address) : nullptr,
                 {t.shape, ndim},
                 {t.strides, ndim},
                 element_type(t.dtype),

@@ -62,7 +62,8 @@ class Reader {
       if (!type.is(tensor_type_) && !type.is(parameter_type_)) return false;
       const std::optional<Tensor> tensor = dlpack_.read(object.ptr());
       if (!tensor) PyErr_Clear();
-      if (!tensor || tensor->device.type == Device::kOther || holds(object, names_.is_neg) ||
+      if (!tensor || tensor->device.type == Device::kOther ||
+          (!tensor->data && tensor->numel() > 0) || holds(object, names_.is_neg) ||
           (tensor->type.kind == ElementType::kComplex && holds(object, names_.is_conj))) {
         return false;
       }

@@ -78,8 +78,14 @@ Tensor description_of(const StableTensor& tensor, Access access) {
   // Asking for a mutable pointer would make torch copy a lazily cloned tensor.
   void* const data = access == Access::kWrite ? tensor.mutable_data_ptr()
                                               : const_cast<void*>(tensor.const_data_ptr());
-  return {data, ours(tensor.sizes()), ours(tensor.strides()), ours(tensor.scalar_type()),
-          ours(tensor.device())};
+  Tensor result{data, ours(tensor.sizes()), ours(tensor.strides()), ours(tensor.scalar_type()),
+                ours(tensor.device())};
+  int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  if ((tensor.storage_offset() + result.extent()) * int64_t(tensor.element_size()) > bytes) {
+    result.data = nullptr;
+  }
+  return result;
 }
 
 StableTensor borrow(const Tensor& tensor) {

@@ -33,6 +33,12 @@ int64_t Tensor::numel() const {
   return count;
 }
 
+int64_t Tensor::extent() const {
+  int64_t last = 0;
+  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+  return last + 1;
+}
+
 bool Tensor::is_contiguous() const {
   int64_t expected = 1;
   for (size_t axis = sizes.size(); axis-- > 0; expected *= sizes[axis]) {

@@ -60,12 +60,13 @@ struct ElementType {
 enum class Access { kRead, kWrite };
 
 struct Tensor {
-  void* data;
+  void* data;            // null if the storage does not hold the elements
   Shape sizes, strides;  // strides count elements
   ElementType type;
   Device device;
 
   int64_t numel() const;
+  int64_t extent() const;  // in elements, from the first to just past the last
   bool is_contiguous() const;
 
   // `data`, having checked that it is on `expected` and, for writing, free of overlap. Null for an

@@ -31,6 +31,9 @@ def parts_first(parts: Tensors, settings: Settings) -> Tensor:
     x = parts[0]
     if len(parts) == 2:
         return torch.stack(parts)
+    # The backward of the views below fails on the strides of an empty gradient.
+    if x.is_complex() and not is_traced() and x.numel() == 0:
+        return torch.stack(split_parts(parts, settings))
     if settings.layout == HALVES:
         axis = settings.channel_dim
         return split_axis(x, axis, [2, x.shape[axis] // 2]).movedim(axis, 0)
