@@ -3,10 +3,12 @@
 import collections
 import copy
 import dataclasses
+import gc
 import pickle
 import random
 import threading
 import types
+import weakref
 
 import cplxmodule
 import numpy as np
@@ -164,6 +166,12 @@ def test_example_may_work_in_eval_mode_only():
     model = cn.convert(Net(), example=(torch.randn(1, 8, 1, 1),))
     assert len(recomputing_norms(model)) == 2
     assert model.training
+    gc.disable()
+    try:
+        reference = weakref.ref(cn.convert(Net(), example=(torch.randn(1, 8, 1, 1),)))
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_example_that_raises_changes_nothing():

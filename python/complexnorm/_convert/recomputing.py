@@ -52,6 +52,7 @@ def decide(
             audit.conclude()
     if len(errors) == 2:  # the example has to work in one mode only
         raise errors[0]
+    errors.clear()  # a traceback refers to this frame, and the cycle would keep the model alive
     return {norm: _decision(norm, findings) for norm in norms}
 
 
