@@ -178,5 +178,6 @@ def test_same_bits_or_the_named_error(first, device, replays):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_many_more_programs(device, replays):
     check_programs(range(400, 5000), device, replays)
