@@ -10,7 +10,8 @@ RUN := $(VENV)/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: build demo demo-mri test test-integration test-slow test-tools bench lint format clean
+.PHONY: build demo demo-mri test test-without-unit test-integration test-slow test-tools
+.PHONY: bench lint format clean
 
 # torch has ninja print every command whole. This leaves a file's name of each, unless V=1. ninja
 # repeats a command that fails, and that line passes.
@@ -34,6 +35,10 @@ test test-integration test-slow test-tools: build $(VENV)/.extra-examples $(VENV
 
 test:
 	$(call IN_PARALLEL,$(RUN)) -m "not integration and not slow" $(ARGS)
+
+# What a user gets who has a wheel from another torch, and no compiler.
+test-without-unit:
+	_COMPLEXNORM_WITHOUT_UNIT=1 $(MAKE) --no-print-directory test
 
 # By file, so that only one worker builds the wheel.
 test-integration:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from . import backend, memory, ratios, report
+from . import backend, calls, memory, ratios, report
 from .cases import AWKWARD_CASES, CASES, PER_SAMPLE_CASES
 from .table import Row, measure_case
 from .timing import Timing
@@ -86,6 +86,10 @@ def main() -> None:
         rows.append(_large_with_default_allocator())
     print(f"\n{report.main_table(rows)}\n")
 
+    small_calls = calls.speed_ups(device) if everything else {}
+    if small_calls:
+        print(f"{calls.table(small_calls)}\n")
+
     extras: dict[str, float] = {}
     for measurement in ratios.ALL if everything else ():
         _progress(measurement.__name__.replace("_", " "))
@@ -107,6 +111,7 @@ def main() -> None:
     results = {
         "machine": machine,
         "table": [asdict(row) for row in rows],
+        "small calls": small_calls,
         "ratios": extras,
         "plain-PyTorch backend": without_kernels,
         "memory": sizes,

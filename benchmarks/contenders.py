@@ -45,7 +45,7 @@ class Contender:
 
         return run
 
-    def evaluation(self, x: Pair) -> Callable[[], tuple[Tensor, ...]]:
+    def evaluation(self, x: Pair, compiled: bool = False) -> Callable[[], tuple[Tensor, ...]]:
         """A forward under no_grad, by a copy whose running statistics are those of x."""
         layer, inputs = copy.deepcopy(self.layer).to(x[0].device), pack(x, self.form, self.dim)
         argument = inputs if self.form == "pair" else inputs[0]
@@ -60,6 +60,8 @@ class Contender:
 
         run()
         layer.eval()
+        if compiled:
+            layer = torch.compile(layer, fullgraph=True)  # type: ignore[assignment]
         return run
 
 

@@ -10,7 +10,7 @@ import complexnorm as cn
 from complexnorm._libraries.table import libraries_of
 
 from . import contenders
-from .cases import CASES, FRAME, MEDIUM, PER_SAMPLE_CASES, Case
+from .cases import CASES, MEDIUM, PER_SAMPLE_CASES, Case
 from .drop_ins import drop_in_steps
 from .encoder import encoder_steps
 from .timing import Step, measure
@@ -44,12 +44,9 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
 
 
 def drop_ins(device: torch.device, seconds: float) -> Ratios:
-    for case, training in ((MEDIUM, True), (FRAME, True), (FRAME, False)):
-        for name in libraries_of("batch"):
-            steps = drop_in_steps(name, case, training, device)
-            work = "step" if training else "eval"
-            ratio = _over_first(steps, seconds / 4)["drop-in"]
-            yield f"{case.name}: {work} of the {name} drop-in / native", ratio
+    for name in libraries_of("batch"):
+        ratio = _over_first(drop_in_steps(name, MEDIUM, True, device), seconds / 4)["drop-in"]
+        yield f"medium: step of the {name} drop-in / native", ratio
 
 
 def _ten_times(case: Case) -> Case:

@@ -4,7 +4,7 @@ import torch
 
 import complexnorm as cn
 from complexnorm._core.torch_private import is_recomputing
-from complexnorm._kernels import launch, loader
+from complexnorm._kernels import loader, ops
 from complexnorm._recompute import release
 from complexnorm._routes import inplace
 from tests.support import selection
@@ -58,6 +58,7 @@ def isa(request, device):
 def reference(monkeypatch):
     """Routes every call as on a device without kernels."""
     monkeypatch.setattr(loader, "_binaries", {"cpu": None, "cuda": None})
+    monkeypatch.setattr(loader, "unit", lambda *call: None)
 
 
 @pytest.fixture(params=["kernels", "reference"])
@@ -70,15 +71,15 @@ def backend(request):
 @pytest.fixture
 def replays(monkeypatch):
     """Lets norms recompute tensors of any size, and lists each replay that a backward runs."""
-    found, replay = [], launch.replay
+    found, replay = [], ops.replay
 
-    def logged(call):
+    def logged(call, statistics):
         if is_recomputing():
-            found.append(call.settings)
-        return replay(call)
+            found.append(call.spec)
+        return replay(call, statistics)
 
-    monkeypatch.setattr(release, "is_worth_replaying", lambda call: True)
-    monkeypatch.setattr(launch, "replay", logged)
+    monkeypatch.setattr(release, "is_worth_replaying", lambda input, state: True)
+    monkeypatch.setattr(ops, "replay", logged)
     return found
 
 

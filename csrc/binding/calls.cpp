@@ -78,7 +78,7 @@ double checked_eps(const Settings& settings) {
 template <class T>
 T* single(const char* name, const Tensor& tensor, ElementType::Kind kind, const Device& device) {
   if (tensor.type.kind != kind || tensor.numel() != 1) {
-    reject(name, "be one " + describe(ElementType{kind}),
+    reject(name, "be one " + describe(ElementType{kind, {}}),
            describe(tensor.type) + " " + describe(tensor.sizes));
   }
   return static_cast<T*>(tensor.memory(name, device, kWrite));
@@ -179,6 +179,14 @@ void backward_rows(const BackwardJob& job, const BackwardCall& call, const Compl
 }
 
 }  // namespace
+
+std::array<int64_t, 2> statistics_shape(const Tensors& input, const Settings& settings) {
+  const ComplexTensor x("input", input, settings.layout, kRead);
+  check_pooling(settings, x, /*spans_calls=*/false);
+  const bool has_rows = settings.layout.pooling == Pooling::kRows;
+  const int64_t bytes = has_rows ? sizeof(RowStatistics) : sizeof(Statistics);
+  return {sets_in(x, settings), bytes / int64_t{sizeof(double)}};
+}
 
 void forward(const ForwardCall& call) {
   const Settings& settings = call.settings;
@@ -286,13 +294,13 @@ void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments)
   launch(MomentsJob{traversal.geometry(), traversal.view(0), out}, x.device);
 }
 
-void test_invertibility(const ForwardCall& call, const Tensor& flag) {
-  const ComplexTensor x("input", call.input, call.settings.layout, kRead);
-  const PerChannel state(x.channels.size, x.device);
-  launch(InvertibilityJob{x.channels.size, x.dtype,
+void test_invertibility(const InvertibilityCall& call) {
+  const Device& device = call.flag.device;
+  const PerChannel state(call.channels, device);
+  launch(InvertibilityJob{call.channels, call.dtype,
                           checked_parameters(state, call.parameters, call.settings),
-                          single<bool>("flag", flag, ElementType::kBool, x.device)},
-         x.device);
+                          single<bool>("flag", call.flag, ElementType::kBool, device)},
+         device);
 }
 
 }  // namespace complexnorm::binding

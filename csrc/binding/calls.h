@@ -1,7 +1,8 @@
 // What the kernels can be asked to do, for any device. Each function checks all its arguments
-// before it writes anything. The structs mirror those in python/complexnorm/_core/call.py.
+// before it writes anything.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -80,14 +81,24 @@ struct UpdateCall {
   Update update;
 };
 
+// Whether backward could work from an output of this dtype.
+struct InvertibilityCall {
+  int64_t channels;
+  DType dtype;
+  Settings settings;
+  Learned parameters;
+  Tensor flag;  // out
+};
+
+// The sizes of the float64 tensor `statistics`, which has a row for each set.
+std::array<int64_t, 2> statistics_shape(const Tensors& input, const Settings& settings);
+
 void forward(const ForwardCall& call);
 void backward(const BackwardCall& call);
 void update_running_statistics(const UpdateCall& call);
+void test_invertibility(const InvertibilityCall& call);
 
 // The first phase of a synchronised forward.
 void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments);
-
-// Sets `flag` to whether backward could work from the output of this call.
-void test_invertibility(const ForwardCall& call, const Tensor& flag);
 
 }  // namespace complexnorm::binding

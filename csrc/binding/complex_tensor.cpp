@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <string>
-#include <utility>
 
 namespace complexnorm::binding {
 namespace {
@@ -39,9 +38,9 @@ bool have_common_strides(const Tensor& a, const Tensor& b) {
 bool parts_may_overlap(const ComplexTensor& pair) {
   const int64_t distance = std::abs(pair.im - pair.re) / size_of(pair.dtype);
   if (distance >= pair.tensors[pair.re < pair.im ? 0 : 1].extent()) return false;
-  std::vector<Axis> axes = pair.samples;
-  axes.insert(axes.end(), {pair.batch, pair.channels, {2, distance}});
-  return !pair.has_common_strides || may_overlap(std::move(axes));
+  Axes axes = pair.samples;
+  for (const Axis axis : {pair.batch, pair.channels, Axis{2, distance}}) axes.push_back(axis);
+  return !pair.has_common_strides || may_overlap(axes);
 }
 
 // Fills in the axes, and returns the distance in scalars from a real part to its imaginary part.
@@ -62,7 +61,6 @@ int64_t read_axes(ComplexTensor& x, bool is_complex) {
     reject("channel_dim", has_batches ? "not be the batch's axis" : "be the last axis",
            std::to_string(channel_dim));
   }
-  x.samples.reserve(ndim - 1);
   for (int64_t i = 0; i < ndim; ++i) {
     const Axis axis{sizes[i], strides[i] * (is_complex ? 2 : 1)};
     if (i == channel_dim) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "binding/tensor.h"
 
@@ -39,9 +38,9 @@ struct ComplexTensor {
   DType dtype;
   char *re, *im;
   Axis channels;
-  Axis batch{1, 0};           // only group pooling keeps axis 0 apart
-  std::vector<Axis> samples;  // the other axes of the complex shape, except those of size 1
-  bool has_common_strides;    // false for a pair whose parts are laid out differently
+  Axis batch{1, 0};         // only group pooling keeps axis 0 apart
+  Axes samples;             // the other axes of the complex shape, except those of size 1
+  bool has_common_strides;  // false for a pair whose parts are laid out differently
 };
 
 }  // namespace complexnorm::binding

@@ -1,17 +1,19 @@
-// complexnorm._cpu. Importing it registers the public ops.
+// complexnorm._cpu. Importing it declares the public ops, and registers the CPU's kernels.
 #include <pybind11/pybind11.h>
 
 #include <string>
 
-#include "binding/python_calls.h"
+#include "binding/private_ops.h"
 #include "core/scratch.h"
 #include "cpu/isa.h"
 
 namespace py = pybind11;
 using namespace complexnorm;
 
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { binding::implement_private_ops(m); }
+
 PYBIND11_MODULE(_cpu, m, py::mod_gil_not_used()) {
-  binding::define_calls(m);
+  m.attr("entry_points") = binding::entry_points();
 
   m.def("isa", [] { return cpu::current_isa().name; });
   m.def("limit_isa", [](const std::string& name) { cpu::set_isa(cpu::isa_at_most(name)); });

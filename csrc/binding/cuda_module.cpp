@@ -3,15 +3,17 @@
 
 #include <string>
 
-#include "binding/python_calls.h"
+#include "binding/private_ops.h"
 #include "core/scratch.h"
 #include "cuda/cuda.h"
 
 namespace py = pybind11;
 using namespace complexnorm;
 
+STABLE_TORCH_LIBRARY_IMPL(complexnorm, CUDA, m) { binding::implement_private_ops(m); }
+
 PYBIND11_MODULE(_cuda, m, py::mod_gil_not_used()) {
-  binding::define_calls(m);
+  m.attr("entry_points") = binding::entry_points();
 
   py::list architectures;
   for (const int number : cuda::architectures())

@@ -2,28 +2,14 @@
 #include "binding/public_ops.h"
 
 #include <tuple>
-#include <vector>
 
-#include "binding/calls.h"
-#include "binding/stable_tensor.h"
-#include "core/statistics.h"
+#include "binding/operands.h"
 
 namespace complexnorm::binding {
 namespace {
 
-using torch::headeronly::ScalarType;
-using List = std::vector<StableTensor>;
-using Maybe = std::optional<StableTensor>;
-
-Tensors described(const Maybe& tensor, Access access = Access::kRead) {
-  return tensor ? description_of(*tensor, access) : Tensors{};
-}
-
-Tensors described(const char* name, const List& list, Access access = Access::kRead) {
-  Tensors tensors;
-  for (const StableTensor& tensor : list) tensors.push_back(name, description_of(tensor, access));
-  return tensors;
-}
+List list_of(const Maybe& tensor) { return tensor ? List{*tensor} : List{}; }
+Maybe first_of(const List& list) { return list.empty() ? Maybe{} : list[0]; }
 
 Settings settings_of(Layout layout, bool batch_statistics, bool whiten, int64_t correction,
                      double eps, std::optional<double> negative_slope) {
@@ -32,34 +18,19 @@ Settings settings_of(Layout layout, bool batch_statistics, bool whiten, int64_t 
           eps,    negative_slope,     Packings{}};
 }
 
-List allocate_each_like(const List& models) {
-  List fresh;
-  for (const StableTensor& model : models) fresh.push_back(allocate_like(model));
-  return fresh;
-}
-
 std::tuple<List, StableTensor> batch_norm(const List& input, const Maybe& weight, const Maybe& bias,
                                           const Maybe& slope, std::optional<double> negative_slope,
                                           const Maybe& running_mean, const Maybe& running_cov,
                                           double eps, bool whiten, int64_t correction,
                                           int64_t layout, int64_t channel_dim) {
-  ForwardCall call;
   const bool batch_statistics = !running_mean && !running_cov;
-  call.settings =
+  const Settings settings =
       settings_of({layout, channel_dim}, batch_statistics, whiten, correction, eps, negative_slope);
-  call.input = described("input", input);
-  call.parameters = {described(weight), described(bias), described(slope)};
-  call.running_mean = described(running_mean);
-  call.running_cov = described(running_cov);
-
-  const ComplexTensor x("input", call.input, call.settings.layout, Access::kRead);
-  const int64_t sizes[] = {x.channels.size, sizeof(Statistics) / sizeof(double)};
-  const StableTensor statistics = allocate({sizes, 2}, ScalarType::Double, x.device);
+  const Operands operands{input,          list_of(weight),       list_of(bias),
+                          list_of(slope), list_of(running_mean), list_of(running_cov),
+                          settings};
   const List output = allocate_each_like(input);
-  call.output = described("output", output, Access::kWrite);
-  call.statistics = description_of(statistics, Access::kWrite);
-  forward(call);
-  return {output, statistics};
+  return {output, forward_with_statistics(operands.forward_call(output))};
 }
 
 std::tuple<List, Maybe, Maybe, Maybe> batch_norm_backward(
@@ -70,34 +41,18 @@ std::tuple<List, Maybe, Maybe, Maybe> batch_norm_backward(
   if (output_mask.size() != 4) {
     reject("output_mask", "have 4 entries", std::to_string(output_mask.size()));
   }
-  BackwardCall call;
-  call.settings = settings_of({layout, channel_dim}, batch_statistics, whiten, correction,
-                              /*eps=*/0, negative_slope);
-  call.grad_output = described("grad_output", grad_output);
-  call.saved = described("input", input);
-  call.statistics = description_of(statistics, Access::kRead);
-  call.parameters = {described(weight), described(bias), described(slope)};
-
-  const ComplexTensor g("grad_output", call.grad_output, call.settings.layout, Access::kRead);
-  const auto is_wanted = [&](size_t index, const char* name, const Maybe& parameter) {
-    if (output_mask[index] && !parameter) {
-      reject(name, "be given, as its gradient is wanted", "None");
-    }
-    return bool(output_mask[index]);
-  };
-  List grad_input;
-  Maybe grad_weight, grad_bias, grad_slope;
-  if (output_mask[0]) grad_input = allocate_each_like(input.empty() ? grad_output : input);
-  if (is_wanted(1, "weight", weight)) grad_weight = allocate_like(*weight);
-  if (is_wanted(2, "bias", bias)) grad_bias = allocate_like(*bias);
-  if (is_wanted(3, "slope", slope)) {
-    grad_slope = allocate({&g.channels.size, 1}, ScalarType::Double, g.device);
+  const Settings settings = settings_of({layout, channel_dim}, batch_statistics, whiten, correction,
+                                        /*eps=*/0, negative_slope);
+  const Operands operands{input, list_of(weight), list_of(bias), list_of(slope), {}, {}, settings};
+  Gradients gradients = allocate_gradients(operands, grad_output, output_mask);
+  if (!gradients.slope.empty()) {  // this op gives it for each channel, even for a shared slope
+    const ComplexTensor g("grad_output", described(grad_output), settings.layout, Access::kRead);
+    gradients.slope = {
+        allocate({&g.channels.size, 1}, torch::headeronly::ScalarType::Double, g.device)};
   }
-  call.grad_input = described("grad_input", grad_input, Access::kWrite);
-  call.gradients = {described(grad_weight, Access::kWrite), described(grad_bias, Access::kWrite),
-                    described(grad_slope, Access::kWrite)};
-  backward(call);
-  return {grad_input, grad_weight, grad_bias, grad_slope};
+  backward(backward_call(operands, statistics, grad_output, gradients));
+  return {gradients.input, first_of(gradients.weight), first_of(gradients.bias),
+          first_of(gradients.slope)};
 }
 
 }  // namespace

@@ -22,15 +22,9 @@ constexpr std::pair<ScalarType, ElementType> kTypes[] = {
     {ScalarType::ComplexFloat, {ElementType::kComplex, DType::kFloat32}},
     {ScalarType::ComplexDouble, {ElementType::kComplex, DType::kFloat64}},
     {ScalarType::ComplexHalf, {ElementType::kComplex, DType::kFloat16}},
-    {ScalarType::Long, {ElementType::kInt64}},
+    {ScalarType::Long, {ElementType::kInt64, {}}},
+    {ScalarType::Bool, {ElementType::kBool, {}}},
 };
-
-ElementType ours(ScalarType type) {
-  for (const auto& [stable, element] : kTypes) {
-    if (stable == type) return element;
-  }
-  return {ElementType::kOther};
-}
 
 ScalarType stable(ElementType type) {
   for (const auto& [stable, element] : kTypes) {
@@ -62,8 +56,8 @@ StableTensor allocate_on(const Device& device, Make make) {
     const char* words = device.type == Device::kCuda
                             ? "CUDA out of memory."
                             : "DefaultCPUAllocator: can't allocate memory.";
-    throw std::runtime_error(std::string("complexnorm could not allocate a tensor. The likely ") +
-                             "cause: " + words + " torch said: " + error.what());
+    throw OutOfMemory(std::string("complexnorm could not allocate a tensor. The likely ") +
+                      "cause: " + words + " torch said: " + error.what());
   }
 }
 
@@ -74,16 +68,22 @@ Temporary hold(StableTensor tensor) {
 
 }  // namespace
 
+ElementType element_type(ScalarType type) {
+  for (const auto& [stable, element] : kTypes) {
+    if (stable == type) return element;
+  }
+  return {ElementType::kOther, {}};
+}
+
 Tensor description_of(const StableTensor& tensor, Access access) {
-  // Asking for a mutable pointer would make torch copy a lazily cloned tensor.
-  void* const data = access == Access::kWrite ? tensor.mutable_data_ptr()
-                                              : const_cast<void*>(tensor.const_data_ptr());
-  Tensor result{data, ours(tensor.sizes()), ours(tensor.strides()), ours(tensor.scalar_type()),
-                ours(tensor.device())};
+  Tensor result{nullptr, ours(tensor.sizes()), ours(tensor.strides()),
+                element_type(tensor.scalar_type()), ours(tensor.device())};
   int64_t bytes = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  if ((tensor.storage_offset() + result.extent()) * int64_t(tensor.element_size()) > bytes) {
-    result.data = nullptr;
+  if (result.fits(tensor.storage_offset(), tensor.element_size(), bytes)) {
+    // Asking for a mutable pointer would make torch copy a lazily cloned tensor.
+    result.data = access == Access::kWrite ? tensor.mutable_data_ptr()
+                                           : const_cast<void*>(tensor.const_data_ptr());
   }
   return result;
 }

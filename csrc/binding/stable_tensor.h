@@ -9,6 +9,8 @@ namespace complexnorm::binding {
 
 using StableTensor = torch::stable::Tensor;
 
+ElementType element_type(torch::headeronly::ScalarType type);
+
 // Valid for as long as `tensor` is.
 Tensor description_of(const StableTensor& tensor, Access access);
 

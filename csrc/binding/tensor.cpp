@@ -1,8 +1,5 @@
 #include "binding/tensor.h"
 
-#include <stdexcept>
-#include <utility>
-
 namespace complexnorm::binding {
 namespace {
 
@@ -13,30 +10,19 @@ std::string describe(const Device& device) {
 
 bool may_overlap_itself(const Tensor& tensor) {
   if (tensor.is_contiguous()) return false;
-  std::vector<Axis> axes;
+  Axes axes;
   for (size_t i = 0; i < tensor.sizes.size(); ++i) {
-    axes.push_back({tensor.sizes[i], tensor.strides[i]});
+    if (tensor.sizes[i] != 1) axes.push_back({tensor.sizes[i], tensor.strides[i]});
   }
-  return may_overlap(std::move(axes));
+  return may_overlap(axes);
 }
 
 }  // namespace
-
-void reject(const char* argument, const std::string& expected, const std::string& found) {
-  throw std::invalid_argument(std::string("complexnorm: expected ") + argument + " to " + expected +
-                              ", but got " + found);
-}
 
 int64_t Tensor::numel() const {
   int64_t count = 1;
   for (const int64_t size : sizes) count *= size;
   return count;
-}
-
-int64_t Tensor::extent() const {
-  int64_t last = 0;
-  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
-  return last + 1;
 }
 
 bool Tensor::is_contiguous() const {
@@ -75,7 +61,7 @@ std::string describe(ElementType type) {
   }
 }
 
-bool may_overlap(std::vector<Axis> axes) {
+bool may_overlap(Axes axes) {
   std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
   int64_t reach = 0;
   for (const Axis axis : axes) {

@@ -1,20 +1,30 @@
 // A description of a tensor that someone else owns. Calls arrive through torch's dispatcher or
-// straight from Python, and both are turned into these, so that every check is written once.
+// from the autograd unit, and both are turned into these, so that every check is written once.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
-#include <vector>
 
+#include "binding/short_list.h"
 #include "core/dtype.h"
 
 namespace complexnorm::binding {
 
-[[noreturn]] void reject(const char* argument, const std::string& expected,
-                         const std::string& found);
+// Throws std::invalid_argument.
+[[noreturn]] inline void reject(const char* argument, const std::string& expected,
+                                const std::string& found) {
+  throw std::invalid_argument(std::string("complexnorm: expected ") + argument + " to " + expected +
+                              ", but got " + found);
+}
+
+// Visible, so that the autograd unit can catch it.
+struct [[gnu::visibility("default")]] OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // Sizes or strides, in memory that outlives this.
 class Shape {
@@ -33,8 +43,8 @@ class Shape {
   }
 
  private:
-  const int64_t* values_ = nullptr;
-  size_t size_ = 0;
+  const int64_t* values_;
+  size_t size_;
 };
 
 struct Device {
@@ -50,7 +60,7 @@ struct ElementType {
   enum Kind { kReal, kComplex, kInt64, kBool, kOther };
 
   Kind kind;
-  DType dtype = DType::kFloat32;  // of a real number, or of each part of a complex one
+  DType dtype;  // of a real number, or of each part of a complex one
 
   bool operator==(const ElementType& other) const {
     return kind == other.kind && dtype == other.dtype;
@@ -66,8 +76,19 @@ struct Tensor {
   Device device;
 
   int64_t numel() const;
-  int64_t extent() const;  // in elements, from the first to just past the last
   bool is_contiguous() const;
+
+  // In elements, from the first to just past the last.
+  int64_t extent() const {
+    int64_t last = 0;
+    for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+    return last + 1;
+  }
+
+  // Whether a storage holds all the elements. One that has been freed or shrunk may not.
+  bool fits(int64_t offset, int64_t element_bytes, int64_t storage_bytes) const {
+    return (offset + extent()) * element_bytes <= storage_bytes;
+  }
 
   // `data`, having checked that it is on `expected` and, for writing, free of overlap. Null for an
   // empty tensor.
@@ -75,26 +96,7 @@ struct Tensor {
 };
 
 // The tensors that together hold one argument: none if it is absent, and at most three.
-class Tensors {
- public:
-  Tensors() = default;
-  Tensors(const Tensor& only) { push_back("", only); }
-
-  void push_back(const char* name, const Tensor& tensor) {
-    if (size_ == tensors_.size()) reject(name, "hold at most three tensors", "more");
-    tensors_[size_++] = tensor;
-  }
-
-  size_t size() const { return size_; }
-  bool empty() const { return size_ == 0; }
-  const Tensor* begin() const { return tensors_.data(); }
-  const Tensor* end() const { return tensors_.data() + size_; }
-  const Tensor& operator[](size_t index) const { return tensors_[index]; }
-
- private:
-  std::array<Tensor, 3> tensors_;
-  size_t size_ = 0;
-};
+using Tensors = ShortList<Tensor, 3>;
 
 std::string describe(Shape shape);
 std::string describe(ElementType type);
@@ -104,7 +106,11 @@ struct Axis {
   int64_t size, stride;
 };
 
+// Axes of size 1 are left out, so that a tensor with any elements has fewer than this.
+constexpr size_t kMostAxes = 68;
+using Axes = ShortList<Axis, kMostAxes>;
+
 // Whether two indices could name one element. Exotic interleavings count as overlapping.
-bool may_overlap(std::vector<Axis> axes);
+bool may_overlap(Axes axes);
 
 }  // namespace complexnorm::binding

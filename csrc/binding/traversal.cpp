@@ -1,7 +1,6 @@
 #include "binding/traversal.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace complexnorm::binding {
@@ -20,11 +19,10 @@ Traversal::Traversal(std::initializer_list<const ComplexTensor*> tensors) {
   const ComplexTensor& lead = **std::find_if(tensors.begin(), tensors.end(), is_present);
   if (!lead.re) {
     geometry_ = {0, lead.channels.size, 1, lead.dtype, false, false};
-    views_.resize(tensors.size());
+    while (views_.size() < tensors.size()) views_.push_back({});
     return;
   }
   follow(lead);
-  views_.reserve(tensors.size());
   for (const ComplexTensor* x : tensors) {
     const std::optional<View> view = x ? map(*x) : View{};
     if (!view) {
@@ -49,9 +47,9 @@ Traversal::Traversal(std::initializer_list<const ComplexTensor*> tensors) {
 // Rows are numbered as in a contiguous tensor, since their saved statistics must still belong to
 // them if backward gets other strides.
 bool Traversal::follow(const ComplexTensor& model) {
-  const std::vector<Axis>& axes = model.samples;
-  fastest_first_.resize(axes.size());
-  std::iota(fastest_first_.rbegin(), fastest_first_.rend(), 0);
+  const Axes& axes = model.samples;
+  fastest_first_.clear();
+  for (size_t i = axes.size(); i-- > 0;) fastest_first_.push_back(i);
   const bool has_planes = model.layout.pooling != Pooling::kRows;
   // An expanded axis goes outermost, where any stride will do.
   const auto key = [&](size_t i) { return std::pair(axes[i].stride == 0, axes[i].stride); };
@@ -92,7 +90,7 @@ std::optional<View> Traversal::map(const ComplexTensor& x) const {
 ComplexTensor Traversal::temporary(const ComplexTensor& model, Temporary (*make)(const Tensor&)) {
   Tensors tensors;
   while (tensors.size() < model.tensors.size()) {
-    tensors.push_back(model.name, temporaries_.emplace_back(make(model.tensors[0])).tensor);
+    tensors.push_back(temporaries_.emplace_back(make(model.tensors[0])).tensor);
   }
   return {model.name, tensors, model.layout, Access::kWrite};
 }

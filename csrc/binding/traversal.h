@@ -36,9 +36,9 @@ class Traversal {
   void stage(std::initializer_list<const ComplexTensor*> tensors, const ComplexTensor& lead);
 
   Geometry geometry_{};
-  std::vector<size_t> fastest_first_;  // indices of the sample axes, by stride
-  size_t inner_axes_ = 0;              // how many of those make up a plane
-  std::vector<View> views_;
+  ShortList<size_t, kMostAxes> fastest_first_;  // indices of the sample axes, by stride
+  size_t inner_axes_ = 0;                       // how many of those make up a plane
+  ShortList<View, 3> views_;
   std::vector<Staged> staged_;
   std::vector<Temporary> temporaries_;
 };

@@ -1,4 +1,8 @@
 // The boundary between the portable driver and the loops that are compiled per instruction set.
+//
+// A pack is the samples that one load brings into vector registers. A block is what one call of a
+// pass covers, and a piece the stretch of a long plane or row that it takes. A tile is consecutive
+// blocks that share a partial sum, and may get a thread.
 #pragma once
 
 #include <array>

@@ -20,7 +20,6 @@ from ._layers.group_norm import (
     ComplexInstanceNorm3d,
 )
 from ._layers.layer_norm import ComplexLayerNorm, ComplexRMSNorm
-from ._routes import registration as _registration
 from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
@@ -56,5 +55,4 @@ for _name in __all__:
         _public.__module__ = __name__
 
 # Saved programs that embed the ops can then be loaded after a bare import.
-_registration.register()
 _loader.load_installed()

@@ -16,22 +16,24 @@ def _check() -> bool:
         loader.binary("cuda")  # under JIT, so that the report shows what the check will run
     for key, value in info.build_info().items():
         print(f"{key}: {value}")
+    unit = loader.binary(loader.TORCH.unit)
+    print("autograd unit:", unit and ("installed" if loader.is_installed(unit) else "jit"))
     return self_check.run()
 
 
 def _build() -> bool:
     if variables.without_kernels() and not variables.reference_only():
         raise BuildError(loader.NOT_ON_WINDOWS)
-    for device_type in ("cpu", "cuda"):
+    for title, name in (("cpu", "cpu"), ("autograd unit", loader.TORCH.unit), ("cuda", "cuda")):
         try:
-            module = loader.build(device_type)
+            module = loader.build(name)
         except NoToolkitError as error:
             # Many machines have a CUDA build of torch and no use for it.
             if variables.cuda_required() or torch.cuda.is_available():
                 raise
-            print(f"{device_type}: not built. {error}")
+            print(f"{title}: not built. {error}")
         else:
-            print(f"{device_type}: {module.__file__ if module else 'not needed'}")
+            print(f"{title}: {module.__file__ if module else 'not needed'}")
     return True
 
 

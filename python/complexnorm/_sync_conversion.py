@@ -1,5 +1,5 @@
 """Pickles name this module."""
 
-from ._tools.sync import AnyRankBatchNorm
+from ._drop_ins.children import AnyRankBatchNorm
 
 AnyRankBatchNorm.__module__ = __name__

@@ -6,7 +6,6 @@ from . import _fused_pickles
 from ._drop_ins import children as _children
 from ._drop_ins import layer as _layer
 from ._drop_ins import per_sample as _per_sample
-from ._drop_ins import split as _split
 from ._drop_ins import two_norms as _two_norms
 from ._drop_ins.building import drop_in, names
 from ._tools import inference_layers as _inference
@@ -18,7 +17,7 @@ __all__ = ["drop_in", "names"]
 _PICKLED: dict[str, _Any] = {
     "_DropIn": _layer.DropIn,
     "_ConvertedBatchNorm": _layer.ConvertedBatchNorm,
-    "_SplitDropIn": _split.SplitDropIn,
+    "_SplitDropIn": _two_norms.SplitDropIn,
     "_GroupNormDropIn": _per_sample.GroupNormDropIn,
     "_LayerNormDropIn": _per_sample.LayerNormDropIn,
     "_TwoNormsDropIn": _two_norms.TwoNormsDropIn,

@@ -34,7 +34,7 @@ def test_views_can_go_untracked():
     x = torch.ones(2, requires_grad=True)
     with private.without_view_tracking():
         view = x[0]
-    assert private.view_base(view) is None
+    assert private.base_of(view) is view
     assert not view.requires_grad
 
 
@@ -76,8 +76,20 @@ def test_saved_tensor_hooks_are_detected():
         assert private.under_saved_tensor_hooks()
 
 
-def test_an_ops_arguments_are_named():
-    assert private.argument_names(torch.ops.aten.add.Tensor) == ["self", "other", "alpha"]
+def test_zeros_without_memory_are_detected():
+    assert private.is_zero_tensor(torch._efficientzerotensor(2))
+    assert not private.is_zero_tensor(torch.zeros(2))
+
+
+def test_torch_compile_is_detected_below_autograd():
+    seen = [private.under_torch_compile()]
+
+    def backend(graph, inputs):
+        seen.append(private.under_torch_compile())
+        return graph
+
+    torch.compile(torch.sin, backend=backend)(torch.ones(1))
+    assert seen == [False, True]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -103,8 +115,8 @@ def test_batched_gradients_are_detected(batched):
 
 def test_views_are_told_apart():
     base = torch.ones(4, requires_grad=True).clone()
-    assert private.view_base(base) is None
-    assert private.view_base(base[:2]) is base
+    assert private.base_of(base) is base
+    assert private.base_of(base[:2]) is base
     assert not private.is_restricted_view(base[:2])
     assert private.is_restricted_view(base.chunk(2)[0])
 
@@ -114,12 +126,11 @@ def test_nothing_is_recorded_below_autograd():
         assert (torch.ones(1, requires_grad=True) * 2).grad_fn is None
 
 
-def test_bare_apply_records_the_function():
-    class Double(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, x: 2 * x)
-
-    x = torch.ones((), requires_grad=True)
-    assert torch.autograd.grad(private.bare_apply(Double)(x), x) == (2,)
+def test_autograd_can_be_turned_off_unseen():
+    with LoggingFunctionMode() as log, private.unrecorded_no_grad():
+        assert not torch.is_grad_enabled()
+    assert torch.is_grad_enabled()
+    assert not log.ops
 
 
 def test_constant_function_is_run_rather_than_traced():

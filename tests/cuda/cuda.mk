@@ -13,7 +13,8 @@ MORE_KERNEL_TESTS := tests/routes/test_inplace.py tests/recompute/test_layers.py
 KERNEL_TESTS := $(SHORT_KERNEL_TESTS) $(MORE_KERNEL_TESTS)
 GPU_TESTS := $(KERNEL_TESTS) tests/routes/test_compile.py \
 	tests/layers/test_per_sample.py tests/routes/test_per_sample.py \
-	tests/routes/test_choice.py tests/routes/test_watchers.py tests/routes/test_missing_memory.py
+	tests/routes/test_unit.py tests/routes/test_choice.py \
+	tests/routes/test_watchers.py tests/routes/test_missing_memory.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python
 ON_EMULATOR = PYTHONPATH=$(CURDIR)/build/emulated $(call IN_PARALLEL,$(CUDA_RUN)) --emulated

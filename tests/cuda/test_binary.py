@@ -11,7 +11,7 @@ from tests.support.processes import run_python
 
 from .machine_code import cuobjdump
 
-OPS = ("batch_norm", "batch_norm_backward")
+OPS = ("batch_norm", "batch_norm_backward", "_forward", "_backward", "_update")
 
 
 @pytest.fixture(scope="module")

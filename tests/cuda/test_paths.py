@@ -8,8 +8,7 @@ import torch
 
 import complexnorm as cn
 from complexnorm import ops
-from complexnorm._core.call import Gradients
-from complexnorm._kernels import launch
+from complexnorm._kernels import ops as kernels
 from tests.kernels.test_layouts import check_against_oracle
 from tests.support import binding, oracle
 from tests.support.forms import map_parts, parts_of, to_complex, to_form
@@ -73,21 +72,20 @@ def shifted(tensor, scalars):
     return memory[scalars:].view(tensor.shape).copy_(tensor)
 
 
-def check_raw_step(x, y, g, dx, form, dtype):
-    """Calls the binding itself, so that outputs too may lie anywhere."""
-    z = to_complex(x, form).requires_grad_()
-    call = binding.call(x, form)
-    binding.forward(call, y)
-    binding.backward(call, g, Gradients(input=parts_of(dx)))
+def check_raw_step(x, g, form, dtype):
+    """Ends with a forward in place, which is the one way for an output to lie anywhere."""
+    z = to_complex(x, form).clone().requires_grad_()
     expected = oracle.batch_norm(z)
-    oracle.assert_close(to_complex(y, form), expected, dtype)
-    oracle.assert_close(
-        to_complex(dx, form), *torch.autograd.grad(expected, z, to_complex(g, form)), dtype
-    )
+    y, statistics = binding.forward(call := binding.call(x, form))
+    dx = binding.backward(call, statistics, g, "input")
+    kernels.forward(binding.call(x, form, inplace=True))
+    (expected_dx,) = torch.autograd.grad(expected, z, to_complex(g, form))
+    for found, truth in ((y, expected), (parts_of(x), expected), (dx, expected_dx)):
+        oracle.assert_close(to_complex(found if form == "pair" else found[0], form), truth, dtype)
 
 
 def check_shifted(shape, form, dtype, device, scalars):
-    tensors = (sample(shape, device, form, dtype, seed) for seed in range(4))
+    tensors = (sample(shape, device, form, dtype, seed) for seed in range(2))
     check_raw_step(
         *(map_parts(lambda part: shifted(part, scalars), t) for t in tensors), form, dtype
     )
@@ -100,7 +98,7 @@ def test_tensors_may_start_at_any_distance_from_a_vector_boundary(shape, form, d
     for scalars in range(16 // dtype.itemsize):
         check_shifted(shape, form, dtype, device, scalars)
     distances = itertools.count()  # and each part of each tensor at another
-    tensors = (sample(shape, device, form, dtype, seed) for seed in range(4))
+    tensors = (sample(shape, device, form, dtype, seed) for seed in range(2))
     check_raw_step(
         *(map_parts(lambda part: shifted(part, next(distances)), t) for t in tensors), form, dtype
     )
@@ -126,6 +124,9 @@ def test_a_block_may_hold_nothing_but_a_spare_pack(device):
 def test_more_channels_or_rows_than_a_grids_second_axis_can_count(shape, device):
     x, g = (oracle.sample(shape, device, torch.complex128, seed) for seed in (0, 1))
     check_against_oracle(x, g, "complex", torch.float64, training=True)
+
+
+KERNEL_CALLS = ("complexnorm::forward", "complexnorm::backward")
 
 
 def far_apart(like, axis, count):
@@ -155,12 +156,12 @@ def test_offsets_past_32_bits(shape, axis, device):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 14e9:
             pytest.skip("needs a GPU with 14 GB free")
-    far_x, far_y, far_g, far_dx = far_apart(x, axis, 4)
+    far_x, far_g = far_apart(x, axis, 2)
     assert far_x.stride(axis) * (shape[axis] - 1) > 2**32
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        check_raw_step(far_x.copy_(x), far_y, far_g.copy_(g), far_dx, "last", torch.float16)
-    ours = [event for event in profile.events() if event.name.startswith("complexnorm::")]
-    assert len(ours) == 2
+        check_raw_step(far_x.copy_(x), far_g.copy_(g), "last", torch.float16)
+    ours = [event for event in profile.events() if event.name in KERNEL_CALLS]
+    assert len(ours) == 3
     # Nothing was moved to a nearer place first.
     assert all(child.name != "aten::copy_" for event in ours for child in event.cpu_children)
 
@@ -219,14 +220,12 @@ def test_kernels_give_the_slopes_gradient_in_its_own_shape_and_dtype(
 ):
     x, g = (oracle.sample(shape, device, torch.complex128, seed) for seed in (0, 1))
     slope = torch.full(slope_shape, 0.25, dtype=dtype, device=device)
-    call = binding.call(x)
-    call.slope = (slope,)
-    binding.forward(call, torch.empty_like(x))
+    _, statistics = binding.forward(call := binding.call(x, slope=slope))
     negative_parts = torch.view_as_real(oracle.batch_norm(x) if x.numel() else x).clamp(max=0)
     terms = (negative_parts * torch.view_as_real(g)).transpose(0, 1).flatten(1).sum(1)
-    for dx in [(), (torch.empty_like(x),)]:
-        found = torch.full_like(slope, torch.nan)
-        binding.backward(call, g, Gradients(input=dx, slope=(found,)))
+    for wanted in [["slope"], ["input", "slope"]]:
+        found = binding.backward(call, statistics, g, *wanted)[-1]
+        assert (found.shape, found.dtype) == (slope_shape, dtype)
         oracle.assert_close(found, terms.sum_to_size(slope_shape), dtype)
 
 
@@ -259,17 +258,14 @@ def test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
     dx, dweight, dbias = torch.autograd.grad(y, (x, weight, bias), g)
 
     xs, gs = x.detach().split(sizes), g.split(sizes)
-    ys, dxs = ([torch.empty_like(part) for part in xs] for _ in range(2))
     calls = [binding.call(part, weight=weight, bias=bias, negative_slope=0.25) for part in xs]
     gathered = torch.cat([binding.moments(part) for part in xs])
-    sums = weight.new_empty(2, shape[1], 6)
-    for rank in (0, 1):
-        binding.forward(calls[rank], ys[rank], gathered)
-        binding.backward(calls[rank], gs[rank], Gradients(), own_sums=sums[rank])
-    for rank in (0, 1):
-        binding.backward(calls[rank], gs[rank], Gradients((dxs[rank],)), all_sums=sums.sum(0))
+    ys, statistics = zip(*[binding.forward(call, gathered) for call in calls], strict=True)
+    ranks = list(zip(calls, statistics, gs, strict=True))
+    sums = torch.stack([binding.backward(*rank, "sums")[0] for rank in ranks])
+    dxs = [binding.backward(*rank, "input", all_sums=sums.sum(0))[0] for rank in ranks]
 
-    oracle.assert_close(torch.cat(ys), y, torch.float64)
+    oracle.assert_close(torch.cat([part for (part,) in ys]), y, torch.float64)
     oracle.assert_close(torch.cat(dxs), dx, torch.float64)
     oracle.assert_close(sums.sum(0), torch.cat([dweight.flatten(1), dbias], 1), torch.float64)
 
@@ -281,4 +277,4 @@ def test_one_singular_weight_among_many_is_found(singular, device):
     if singular is not None:
         weight[singular] = 1
     call = binding.call(oracle.sample((2, 700), device), weight=weight)
-    assert bool(launch.test_invertibility(call)) == (singular is None)
+    assert kernels.is_invertible(call) == (singular is None)

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._kernels import launch as kernels
-from complexnorm._kernels import loader
+from complexnorm._core.call import Call, Form
+from complexnorm._kernels import loader, ops
 from tests.support import binding, oracle
 from tests.support.forms import as_leaf, map_parts, parts_of, to_form
 from tests.support.per_sample import Norm
@@ -67,9 +67,9 @@ def test_each_direction_makes_the_fewest_passes(options, passes, most_launches, 
 )
 def test_replay_reads_and_writes_the_samples_once(build):
     layer, z = build(), oracle.sample(shape := (2, 4, 130, 128))
-    call = layer._describe((z,), 0, 3 if isinstance(layer, cn.ComplexLayerNorm) else 1)
-    (y,) = kernels.forward(call)
-    (again,), launches = launches_of(lambda: kernels.replay(call))
+    form = Form(0, 3 if isinstance(layer, cn.ComplexLayerNorm) else 1)
+    (y,), statistics = ops.forward(call := Call((z,), form, *layer._describe()))
+    (again,), launches = launches_of(lambda: ops.replay(call, statistics))
     assert torch.equal(again, y)
     assert 2 <= tensor_sizes(launches, shape, torch.float32) <= 1.05 * 2
     assert len(launches) <= 2

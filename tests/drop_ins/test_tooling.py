@@ -65,7 +65,7 @@ def test_compiled_graph_has_no_op_of_ours_write_to_a_complex_tensor():
 
     def look(graph, inputs):
         for node in graph.graph.nodes:
-            means.extend(node.kwargs["running_mean"] if "_update" in str(node.target) else ())
+            means.extend(node.args[1] if "_update" in str(node.target) else ())
         return graph
 
     torch.compiler.reset()

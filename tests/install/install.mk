@@ -3,13 +3,14 @@ OLDEST_TORCH := 2.11.0
 NEWEST_TORCH := 2.16.0
 
 .PHONY: oldest-torch newest-torch test-install test-cuda-install test-cuda-pip test-newest-torch
+.PHONY: test-oldest-torch
 
 # $(call with_torch,version,stamps)
 with_torch = $(MAKE) --no-print-directory VENV=build/torch-$(1) TORCH=$(1) \
 	$(addprefix build/torch-$(1)/,.torch-$(1) $(2))
 
 oldest-torch:
-	$(call with_torch,$(OLDEST_TORCH))
+	$(call with_torch,$(OLDEST_TORCH),.extra-examples .extra-test)
 
 newest-torch:
 	$(call with_torch,$(NEWEST_TORCH),.extra-examples .extra-test)
@@ -36,3 +37,7 @@ test-newest-torch: oldest-torch newest-torch
 		--no-deps --target build/from-wheel .
 	PYTHONPATH=$(CURDIR)/build/from-wheel \
 		$(call IN_PARALLEL,build/torch-$(NEWEST_TORCH)/bin/python) --dist loadfile $(ARGS)
+
+# The tests of `test` on the oldest torch. Only the autograd unit is built for it, at first use.
+test-oldest-torch: build oldest-torch
+	$(call IN_PARALLEL,build/torch-$(OLDEST_TORCH)/bin/python) -m "not integration and not slow" $(ARGS)

@@ -37,6 +37,7 @@ print(cn.build_info()["source"], cn.build_info()["cpu_isa"] is not None, cn.__fi
 _STAND_IN = {
     "core/tens.h": "constexpr int kTens = 4;\n",
     "core/part.cpp": '#include "core/tens.h"\nint tens() { return kTens; }\n',
+    "autograd/unit.cpp": "#error the toy has no autograd unit\n",
     "cpu/part.cpp": "int ones() { return 2; }\n",
     "binding/cpu_module.cpp": """
         #include <Python.h>
@@ -81,7 +82,7 @@ def answer(binary):
 
 def is_setting(name):
     """Whether a variable of the developer's shell would change what a test builds."""
-    prefixes = ("COMPLEXNORM_", "TORCH_", "CUDA_HOME", "CUDA_PATH", "NVCC_")
+    prefixes = ("COMPLEXNORM_", "_COMPLEXNORM_", "TORCH_", "CUDA_HOME", "CUDA_PATH", "NVCC_")
     return name.startswith(prefixes)
 
 

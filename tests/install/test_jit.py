@@ -50,13 +50,14 @@ def cold_start(tmp_path_factory):
 def test_eight_processes_all_get_the_kernels_of_one_build(cold_start):
     uses = ["from_threads", "while_compiling", *["whiten"] * 6]
     assert sorted(cold_start.result.stdout.splitlines()) == [f"{use} jit" for use in uses]
-    sources = recipe.read(recipe.CSRC, "cpu").sources
+    sources = [*recipe.read(recipe.CSRC, "cpu").sources, "autograd/unit.cpp"]
     assert cold_start.compiler.compiled() == sorted(name.replace("/", "-") for name in sources)
 
 
 def test_the_build_says_so_once_and_falls_back_to_a_temporary_folder(cold_start):
     news = f"building the CPU kernels in {cold_start.temporary}"
     assert cold_start.result.stderr.count(news) == 1
+    assert cold_start.result.stderr.count("building the autograd unit") == 1
     assert list(cold_start.home.iterdir()) == []
 
 

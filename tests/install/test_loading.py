@@ -23,7 +23,7 @@ from . import scaffold
 def cuda_torch(monkeypatch, tmp_path):
     """A CUDA build of torch, with only the CPU binary installed. Returns the CUDA one's place."""
     cpu, cuda = loader.binary("cpu"), tmp_path / "_cuda.so"
-    monkeypatch.setattr(loader, "_TORCH", loader._TORCH._replace(cuda="99.0"))
+    monkeypatch.setattr(loader, "TORCH", loader.TORCH._replace(cuda="99.0"))
     monkeypatch.setattr(loader, "_binaries", {"cpu": cpu})
     monkeypatch.delitem(sys.modules, "complexnorm._cuda", raising=False)
     monkeypatch.setattr(

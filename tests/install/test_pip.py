@@ -19,6 +19,7 @@ pytestmark = pytest.mark.integration
 
 OUR_TORCH = torch.__version__.split("+")[0]
 OTHER_TORCH = scaffold.NEWEST_TORCH if OUR_TORCH == scaffold.OLDEST_TORCH else scaffold.OLDEST_TORCH
+NO_UNIT = "import sys; assert not [name for name in sys.modules if 'complexnorm._unit' in name]"
 
 
 def pip(python, *arguments, **variables):
@@ -84,7 +85,7 @@ def test_the_wheel_holds_the_whole_package_and_its_sources(wheel):
 
 def test_the_binary_needs_only_the_stable_abi(wheel, tmp_path):
     with zipfile.ZipFile(wheel.path) as archive:
-        [name] = [name for name in archive.namelist() if name.endswith(".so")]
+        [name] = [name for name in archive.namelist() if name.startswith("complexnorm/_cpu")]
         binary = archive.extract(name, tmp_path)
     symbols = run("nm", "--dynamic", "--undefined-only", "--demangle", binary, cwd=tmp_path).stdout
     assert "aoti_torch_" in symbols
@@ -106,13 +107,29 @@ def test_a_build_in_place_compiles_only_what_changed(stand_in, compiler):
         compiler.forget()
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]
         run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0, COMPLEXNORM_BUILD_MEMORY="1GB", MAX_JOBS="")
-        return compiler.compiled()
+        return [name for name in compiler.compiled() if name != "unit.cpp"]
 
     assert len(build()) == 3
     assert compiler.most_at_once() == 1
     (stand_in / "csrc/core/tens.h").write_text("constexpr int kTens = 7;\n")
     assert build() == ["part.cpp"]
     assert scaffold.answer(next(stand_in.glob("python/complexnorm/_cpu*.so"))) == 72
+
+
+def test_a_unit_that_fails_to_build_does_not_fail_the_installation(stand_in):
+    command = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    assert "unit" in run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0).stderr
+    assert [path.name[:4] for path in stand_in.glob("python/complexnorm/*.so")] == ["_cpu"]
+
+
+def test_a_unit_for_another_torch_is_never_loaded(wheel, python):
+    """Without a compiler the ops serve, with one warning."""
+    pip(python, "install", wheel.path)
+    other_commit = "import torch; torch.version.git_version = 'f' * 40\n"
+    result = run(python, "-c", other_commit + TRAIN_A_STEP + NO_UNIT, cwd=python.parent, CXX="none")
+    assert result.stdout.startswith("installed True")
+    assert result.stderr.count("has no autograd unit") == 1
+    assert "needs a C++ compiler" in result.stderr
 
 
 def test_requiring_cuda_fails_the_build_where_it_cannot_be_had(stand_in, tmp_path):
@@ -151,7 +168,10 @@ def test_a_git_url_builds_with_clang_in_an_environment_without_torch(tmp_path):
 def test_the_same_wheel_passes_the_self_check_on_another_torch(wheel, tmp_path):
     python = virtual_environment(tmp_path / "other", scaffold.packages_with_torch(OTHER_TORCH))
     pip(python, "install", wheel.path)
-    report = run(python, "-m", "complexnorm", cwd=tmp_path, CXX="no-compiler").stdout
-    assert f"torch: {OTHER_TORCH}" in report
-    assert "cpu_isa: None" not in report
-    assert "self-check on cpu: ok" in report
+    for compiler, unit, news in (("no-compiler", None, 0), (None, "jit", 1), (None, "jit", 0)):
+        result = run(python, "-m", "complexnorm", cwd=tmp_path, CXX=compiler)
+        assert f"torch: {OTHER_TORCH}" in result.stdout
+        assert "cpu_isa: None" not in result.stdout
+        assert f"source: installed\nautograd unit: {unit}\nself-check on cpu: ok" in result.stdout
+        assert result.stderr.count("complexnorm: building the autograd unit") == news
+        assert result.stderr.count("has no autograd unit") == (unit is None)

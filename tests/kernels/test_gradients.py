@@ -9,6 +9,7 @@ import complexnorm as cn
 from complexnorm import ops
 from tests.support import oracle
 from tests.support.forms import FORMS, layout_of, map_parts, parts_of, to_form
+from tests.support.steps import allocations
 
 
 def subsets(*names):
@@ -120,16 +121,12 @@ def test_backward_uses_the_mode_and_statistics_of_its_own_forward(training, devi
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("wanted", subsets("input", "weight", "bias"))
-def test_backward_allocates_only_what_is_asked_for(wanted, training, device):
-    norm = cn.ComplexBatchNorm(3, device=device).train(training)
-    x = oracle.sample((4, 3, 20), device)
+def test_backward_allocates_only_what_is_asked_for(wanted, training):
+    norm = cn.ComplexBatchNorm(3).train(training)
+    x = oracle.sample((4, 3, 20))
     tensors = {"input": x, "weight": norm.weight, "bias": norm.bias}
     needed = [t for name, t in tensors.items() if t.requires_grad_(name in wanted).requires_grad]
     y, g = norm(x), torch.ones_like(x)
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
-        torch.autograd.grad(y, needed, g)
-    results = [
-        event for event in profile.events() if event.name in ("aten::empty_like", "aten::new_empty")
-    ]
-    assert [event.input_shapes[0] for event in results] == [list(t.shape) for t in needed]
+    sizes = allocations(lambda: torch.autograd.grad(y, needed, g))
+    of_gradients = [size for size in sizes if size in {t.nbytes for t in tensors.values()}]
+    assert of_gradients == [t.nbytes for t in needed]

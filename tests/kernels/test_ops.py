@@ -7,14 +7,15 @@ from tests.support import oracle
 from tests.support.forms import FORMS, as_leaf, channels_last, parts_of, to_form
 
 raw = torch.ops.complexnorm
-OPS = [
-    "batch_norm",
-    "batch_norm_backward",
-    "_normalize",
-    "_normalize_backward",
-    "_update_running_statistics",
-]
+OPS = ["batch_norm", "batch_norm_backward", "_normalize", "_forward", "_forward_in_place"]
+OPS += ["_replay", "_backward", "_update"]
 LAYOUTS = {"complex": 0, "pair": 0, "last": 1, "halves": 2}
+CODES = {"layout": 0, "channel_dim": 1, "pooling": 0, "set_channels": 1, "statistic": 0}
+CODES |= {"correction": 0, "batch_statistics": 0, **dict.fromkeys(range(4), 0)}
+UNREAD = {
+    "_replay": ("running_mean", "running_cov"),
+    "_backward": ("running_mean", "running_cov", "eps"),
+}
 
 
 def good_arguments(op, device):
@@ -37,21 +38,21 @@ def good_arguments(op, device):
         "cov_packing": 0,
         "group_name": None,
         "output_mask": [True] * 4,
-        "input_is_output": False,
+        "needs": [True] * 4 + [False],
+        "from_output": False,
+        "gathered": None,
+        "all_sums": None,
         "eps": 1e-5,
         "batch_statistics": True,
         "whiten": True,
-        "statistic": 0,
-        "pooling": 0,
-        "set_channels": 1,
         "correction": 0,
         "layout": 0,
         "channel_dim": 1,
+        "codes": list(CODES.values()),
     }
-    if op is raw._update_running_statistics.default:
-        values.update({name: [values[name]] for name in ("running_mean", "running_cov")})
-    elif op is raw._normalize.default:
-        values["batch_statistics"] = False
+    if op.name().startswith("complexnorm::_"):
+        for name in ("weight", "bias", "slope", "running_mean", "running_cov"):
+            values[name] = [values[name]]
     return {argument.name: values[argument.name] for argument in op._schema.arguments}
 
 
@@ -69,9 +70,15 @@ def spoiled(name, value, written):
             yield None
         if value.is_cuda:
             yield value.cpu()
-    elif isinstance(value, list) and written:
-        yield from ([bad] for bad in spoiled(name, value[0].float(), written))
-    elif isinstance(value, list) and name != "output_mask":
+    elif name == "codes":
+        yield value[1:]
+        for code in CODES:
+            yield from (list({**CODES, code: bad}.values()) for bad in spoiled(code, 0, False))
+    elif name in ("output_mask", "needs"):
+        yield [True]
+    elif isinstance(value, list) and name not in ("input", "grad_output"):
+        yield from ([bad] for bad in spoiled(name, value[0].float(), written) if bad is not None)
+    elif isinstance(value, list):
         (x,) = value
         yield from ([x.real], [x, x], [x.real] * 3, [x.real, x.imag[:2]], [x[:, :2]], [x[0, 0]])
         yield []
@@ -85,7 +92,6 @@ def spoiled(name, value, written):
             "layout": [-1, 1, 2, 3],
             "channel_dim": [-4, 3],
             "negative_slope": [0.1],
-            "output_mask": [[True]],
         }.get(name, [])
 
 
@@ -95,8 +101,8 @@ def test_every_bad_argument_raises_before_anything_is_written(name, device):
     op(*good_arguments(op, device).values())
     for argument in op._schema.arguments:
         value = good_arguments(op, device)[argument.name]
-        if (name, argument.name) == ("_normalize_backward", "eps"):
-            continue  # only a backward in plain PyTorch reads it
+        if argument.name in UNREAD.get(name, ()):
+            continue
         for bad in spoiled(argument.name, value, argument.is_write):
             arguments = {**good_arguments(op, device), argument.name: bad}
             with pytest.raises((ValueError, RuntimeError), match="complexnorm"):
@@ -148,13 +154,13 @@ def test_opcheck(form, training, device):
         torch.library.opcheck(raw.batch_norm_backward.default, backward)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name.startswith("_")])
+@pytest.mark.parametrize("name", ["_normalize", "_forward", "_backward", "_update"])
 def test_opcheck_of_private_ops(name, device):
     op = getattr(raw, name).default
     arguments = good_arguments(op, device)
     if name == "_normalize":
         arguments.update(
-            input=list(as_leaf(tuple(arguments["input"]))), weight=as_leaf(arguments["weight"])
+            input=list(as_leaf(tuple(arguments["input"]))), weight=[as_leaf(arguments["weight"][0])]
         )
     torch.library.opcheck(op, tuple(arguments.values()))
 

@@ -3,22 +3,22 @@
 import pytest
 import torch
 
-from complexnorm._core import packing
-from complexnorm._core.call import Call, Settings, Update
+from complexnorm._core.call import WHITEN, Form, Spec, State, Update
+from complexnorm._core.packing import Packing, Packings
 from complexnorm._routes.normalize import normalize
 from tests.support import oracle
 
 # From a native vector (C, 2) and a symmetric matrix (C, 2, 2), written without packing.py.
 VECTORS = {
-    packing.TRANSPOSED: lambda v: (v.t(),),
-    packing.SEPARATE: lambda v: (v[:, 0], v[:, 1]),
-    packing.HALVES: lambda v: (torch.cat([v[:, 0], v[:, 1]]),),
-    packing.COMPLEX: lambda v: (torch.complex(v[:, 0], v[:, 1]),),
+    Packing.TRANSPOSED: lambda v: (v.t(),),
+    Packing.SEPARATE: lambda v: (v[:, 0], v[:, 1]),
+    Packing.HALVES: lambda v: (torch.cat([v[:, 0], v[:, 1]]),),
+    Packing.COMPLEX: lambda v: (torch.complex(v[:, 0], v[:, 1]),),
 }
 MATRICES = {
-    packing.TRANSPOSED: lambda m: (m.permute(1, 2, 0),),
-    packing.SEPARATE: lambda m: (m[:, 0, 0], m[:, 0, 1], m[:, 1, 1]),
-    packing.COLUMNS: lambda m: (torch.stack([m[:, 0, 0], m[:, 1, 1], m[:, 0, 1]], 1),),
+    Packing.TRANSPOSED: lambda m: (m.permute(1, 2, 0),),
+    Packing.SEPARATE: lambda m: (m[:, 0, 0], m[:, 0, 1], m[:, 1, 1]),
+    Packing.COLUMNS: lambda m: (torch.stack([m[:, 0, 0], m[:, 1, 1], m[:, 0, 1]], 1),),
 }
 
 
@@ -36,19 +36,22 @@ def test_values_gradients_and_updates(vectors, matrices, training, device, backe
     def stored(tensors):
         return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
-    call = Call(
-        input=(x,),
-        settings=Settings(layout=0, channel_dim=1, batch_statistics=training, eps=1e-5),
+    spec = Spec(
+        1e-5,
+        WHITEN,
+        batch_statistics=training,
+        update=Update(0.25) if training else None,
+        packings=Packings(matrices, vectors, vectors, matrices),
+    )
+    packed = State(
         weight=stored(as_matrix(weight)),
         bias=stored(as_vector(bias)),
         running_mean=stored(as_vector(state["running_mean"])),
         running_cov=stored(as_matrix(state["running_cov"])),
-        update=Update(0.25) if training else None,
-        packings=packing.Packings(matrices, vectors, vectors, matrices),
     )
     results = [
         (y, *torch.autograd.grad(y, (root, bias), g, retain_graph=True))
-        for y in (normalize(call), exact)
+        for y in (normalize(x, Form(0, 1), spec, packed), exact)
     ]
     for found, expected in zip(*results, strict=True):
         oracle.assert_close(found, expected, torch.float64)
@@ -59,4 +62,4 @@ def test_values_gradients_and_updates(vectors, matrices, training, device, backe
         *as_vector(state["running_mean"].lerp(mean, share)),
         *as_matrix(state["running_cov"].lerp(cov, share)),
     )
-    torch.testing.assert_close(call.running_mean + call.running_cov, expected)
+    torch.testing.assert_close(packed.running_mean + packed.running_cov, expected)

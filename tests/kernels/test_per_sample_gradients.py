@@ -7,6 +7,7 @@ import torch
 
 from tests.support.forms import FORMS, channels_last, map_parts, parts_of
 from tests.support.per_sample import STATISTICS, WEIGHTS, Norm
+from tests.support.steps import allocations
 
 from .test_gradients import subsets
 
@@ -82,14 +83,12 @@ def test_fused_activation(slopes, wanted, arrange, device, backend):
 
 @pytest.mark.parametrize("wanted", subsets("input", "weight", "bias"))
 @pytest.mark.parametrize("name", ["group, planes", "short rows"])
-def test_backward_allocates_only_what_is_asked_for(name, wanted, device):
+def test_backward_allocates_only_what_is_asked_for(name, wanted):
     norm = NORMS[name]
-    x, (weight, bias) = norm.sample(device), norm.parameters(device)
+    x, (weight, bias) = norm.sample("cpu"), norm.parameters("cpu")
     tensors = {"input": x, "weight": weight, "bias": bias}
     needed = [t for key, t in tensors.items() if t.requires_grad_(key in wanted).requires_grad]
     y, g = norm.ours(x, "complex", weight, bias), torch.ones_like(x)
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
-        torch.autograd.grad(y, needed, g)
-    results = [event for event in profile.events() if event.name == "aten::empty_like"]
-    assert [event.input_shapes[0] for event in results] == [list(t.shape) for t in needed]
+    sizes = allocations(lambda: torch.autograd.grad(y, needed, g))
+    of_gradients = [size for size in sizes if size in {t.nbytes for t in tensors.values()}]
+    assert of_gradients == [t.nbytes for t in needed]

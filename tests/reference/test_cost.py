@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import complexnorm as cn
 from benchmarks import backend, contenders
 from benchmarks.cases import CASES
-from complexnorm._core.call import BackwardCall, Call, Settings
+from complexnorm._core.call import WHITEN, Backward, Call, Form, Spec, State
 from complexnorm._reference import layer, precision
 from tests.support import oracle
 
@@ -61,14 +61,11 @@ def test_device_without_float64_never_gets_any(batch_statistics, monkeypatch):
     monkeypatch.setattr(precision, "has_float64", lambda device: False)
     with FakeTensorMode(), torch.device("meta"), torch.no_grad(), Float64Log() as log:
         x, matrix, vector = (torch.empty(4, 3, 20),) * 2, torch.empty(3, 2, 2), torch.empty(3, 2)
-        settings = Settings(0, 1, batch_statistics, 1e-5)
-        call = Call(x, settings, (matrix,), (vector,), (), (vector,), (matrix,))
-        output, statistics, _ = layer.forward(call)
-        needs = (True, True, True, False)
-        gradients = layer.backward(
-            BackwardCall(x, settings, needs, statistics, (matrix,), (vector,), (), x)
-        )
-    assert {t.device.type for t in output + gradients.input + gradients.weight} == {"meta"}
+        spec = Spec(1e-5, WHITEN, batch_statistics=batch_statistics)
+        call = Call(x, Form(0, 1), spec, State((matrix,), (vector,), (vector,), (matrix,)))
+        (output, statistics), _ = layer.forward(call)
+        gradients = layer.backward(Backward(call, statistics, x, [True, True, True, False]))
+    assert {t.device.type for t in (*output, *gradients)} == {"meta"}
     assert {t.device.type for t in log.tensors} == {"cpu"}
 
 

@@ -73,11 +73,11 @@ def test_watched_update_follows_the_librarys_conventions(name):
 
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
 @pytest.mark.parametrize("option", OPTIONS)
-def test_the_visible_route_gives_the_bits_of_the_direct_one(option, mode, device):
-    direct = training_results(lambda model, x: model(x), *layer_and_input(option, device))
+def test_a_watched_call_gives_the_bits_of_an_unwatched_one(option, mode, device):
+    unwatched = training_results(lambda model, x: model(x), *layer_and_input(option, device))
     with mode():
-        visible = training_results(lambda model, x: model(x), *layer_and_input(option, device))
-    torch.testing.assert_close(visible, direct, rtol=0, atol=0)
+        watched = training_results(lambda model, x: model(x), *layer_and_input(option, device))
+    torch.testing.assert_close(watched, unwatched, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -86,8 +86,8 @@ def test_a_mode_sees_one_op_each_way_and_one_for_the_update(option, device):
     with LoggingDispatchMode() as log:
         training_results(lambda model, x: model(x), layer, x)
     ours = [op.name() for op in log.ops if op.namespace == "complexnorm"]
-    update = [] if option in ("frozen", "stateless") else ["_update_running_statistics"]
-    expected = 2 * ["_normalize", *update] + 2 * ["_normalize_backward"]
+    update = [] if option in ("frozen", "stateless") else ["_update"]
+    expected = 2 * ["_normalize", *update] + 2 * ["_backward"]
     assert ours == [f"complexnorm::{name}" for name in expected]
 
 
@@ -98,7 +98,7 @@ def test_a_mode_that_watches_only_the_backward_sees_it(name):
     expected = torch.autograd.grad(y, inputs, z.detach(), retain_graph=True)
     with LoggingDispatchMode() as log:
         found = torch.autograd.grad(y, inputs, z.detach())
-    assert torch.ops.complexnorm._normalize_backward.default in log.ops
+    assert torch.ops.complexnorm._backward.default in log.ops
     torch.testing.assert_close(found, expected)
 
 

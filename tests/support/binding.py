@@ -1,50 +1,31 @@
-"""Calls the binding below the layers, for tests that choose where outputs lie or run one phase."""
+"""Calls the private ops below the layers, for tests that run one phase."""
 
 import torch
 
-from complexnorm._core.call import BackwardCall, Call, Settings, channels_of, present
-from complexnorm._kernels import loader
+from complexnorm._core.call import WHITEN, Call, Form, Spec, State, present
+from complexnorm._kernels import ops
 
 from .forms import parts_of
 
 LAYOUTS = {"complex": 0, "pair": 0, "last": 1, "halves": 2}
+raw = torch.ops.complexnorm
 
 
-def call(x, form="complex", weight=None, bias=None, negative_slope=None):
-    settings = Settings(LAYOUTS[form], 1, True, 1e-5, negative_slope=negative_slope)
-    result = Call(parts_of(x), settings, weight=present(weight), bias=present(bias))
-    result.statistics = _table(result, 11)
-    return result
-
-
-def _table(call, width):
-    shape = channels_of(call.input, call.settings), width
-    return call.input[0].new_empty(shape, dtype=torch.float64)
-
-
-def _binary(call):
-    return loader.binary_for(call.input[0])
+def call(x, form="complex", weight=None, bias=None, slope=None, **settings):
+    state = State(present(weight), present(bias), slope=present(slope))
+    return Call(parts_of(x), Form(LAYOUTS[form], 1), Spec(1e-5, WHITEN, **settings), state)
 
 
 def moments(x, form="complex"):
-    forward_call = call(x, form)
-    _binary(forward_call).reduce_moments(forward_call, result := _table(forward_call, 6))
-    return result
+    return raw._moments(*ops.operands_of(call(x, form)))
 
 
-def forward(call, output, gathered=None):
-    _binary(call).forward(call, output, gathered)
+def forward(call, gathered=None):
+    *output, statistics = raw._forward(*ops.operands_of(call), gathered)
+    return output, statistics
 
 
-def backward(call, grad_output, gradients, own_sums=None, all_sums=None):
-    backward_call = BackwardCall(
-        grad_output=parts_of(grad_output),
-        settings=call.settings,
-        needs=(True,) * 4,
-        statistics=call.statistics,
-        weight=call.weight,
-        bias=call.bias,
-        slope=call.slope,
-        saved=call.input,
-    )
-    _binary(call).backward(backward_call, gradients, own_sums, all_sums)
+def backward(call, statistics, grad_output, *wanted, all_sums=None):
+    needs = [name in wanted for name in ("input", "weight", "bias", "slope", "sums")]
+    operands = ops.operands_of(call)
+    return raw._backward(*operands, statistics, parts_of(grad_output), needs, False, all_sums)

@@ -13,3 +13,12 @@ def training_step(shape, device, dtype=torch.complex64):
     x, g = (oracle.sample(shape, device, dtype, seed) for seed in (0, 1))
     y = norm(x.requires_grad_())
     return y.detach(), *torch.autograd.grad(y, (x, *norm.parameters()), g), *norm.buffers()
+
+
+def allocations(action):
+    """The sizes in bytes of what `action` asks of torch's CPU allocator."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        action()
+    events = profile.profiler.kineto_results.events()
+    return [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]

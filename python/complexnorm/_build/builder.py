@@ -18,17 +18,17 @@ def _main() -> int:
     sys.path[:] = request["python_path"]
     from filelock import FileLock, Timeout
 
-    binary, kernels = Path(request["binary"]), f"the {request['device_type'].upper()} kernels"
+    binary, title = Path(request["binary"]), f"the {request['title']}"
     binary.parent.mkdir(exist_ok=True)
     lock = FileLock(binary.parent / "builder.lock")
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        _say(f"waiting for another process to build {kernels}")
+        _say(f"waiting for another process to build {title}")
         lock.acquire()
     try:
         if not binary.exists():
-            _say(f"building {kernels} in {binary.parent}, which can take a few minutes")
+            _say(f"building {title} in {binary.parent}, which can take a few minutes")
             _publish(_compile(request, binary.parent / "work"), binary)
     except Exception as error:
         report = str(error)  # from ninja, it begins with every command that went well
@@ -49,12 +49,12 @@ def _compile(request: dict[str, Any], work: Path) -> Path:
     _link(work / "torch_lib", cpp_extension.TORCH_LIB_PATH)
     cpp_extension.TORCH_LIB_PATH = "torch_lib"
     # These precede torch's headers, whose own copy of pybind11 refuses the stable ABI.
-    headers = [str(work / "csrc"), pybind11.get_include()]
-    if request["device_type"] == "cuda":
+    headers = [str(work / "csrc"), *([pybind11.get_include()] if request["is_stable"] else [])]
+    if request["name"] == "cuda":
         headers.append(request["cuda_include"])
         _link(work / "libcudart.so", request["cuda_runtime_library"])  # torch asks for -lcudart
     module = cpp_extension.load(
-        f"_{request['device_type']}",
+        f"_{request['name']}",
         sources,
         extra_cflags=request["cxx_flags"],
         extra_cuda_cflags=request["nvcc_flags"],
@@ -87,7 +87,8 @@ def _copy_sources(request: dict[str, Any], copies: Path) -> list[str]:
 
     plain = {write(name, copies / name) for name in request["texts"]}
     units = [
-        write(name, (copies / name).with_name(name.replace("/", "-"))) for name in request["sources"]
+        write(name, (copies / name).with_name(name.replace("/", "-")))
+        for name in request["sources"]
     ]
     for path in copies.rglob("*"):
         if path.is_file() and str(path) not in {*plain, *units}:

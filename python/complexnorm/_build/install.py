@@ -31,8 +31,9 @@ def setup_arguments() -> dict[str, Any]:
     torch.check()
     toolkit = _toolkit(torch)
     os.environ.update(toolchain.environment(), **(toolkit.environment(torch) if toolkit else {}))
+    cuda = [_cuda_extension(toolkit)] if toolkit else []
     return {
-        "ext_modules": [_extension("cpu"), *([_cuda_extension(toolkit)] if toolkit else [])],
+        "ext_modules": [_extension("cpu"), _extension(torch.unit), *cuda],
         "cmdclass": {**commands, "build_ext": _build_binaries_command()},
     }
 
@@ -46,24 +47,27 @@ def _toolkit(torch: Torch) -> Toolkit | None:
         if variables.cuda_required():
             raise
         if torch.cuda:
-            _report_no_cuda(error)
+            _report_missing("cuda", error)
         return None
     print(f"complexnorm: using the CUDA toolkit in {toolkit.home}", file=sys.stderr)
     return toolkit
 
 
-def _report_no_cuda(error: Exception) -> None:
-    print(f"complexnorm: leaving out the CUDA kernels. {error}", file=sys.stderr)
+def _report_missing(name: str, error: Exception) -> None:
+    title = "CUDA kernels" if name.endswith("cuda") else "autograd unit"
+    print(f"complexnorm: leaving out the {title}. {error}", file=sys.stderr)
 
 
-def _extension(device_type: str, *more_headers: Path) -> Extension:
+def _extension(name: str, *more_headers: Path) -> Extension:
     from torch.utils.cpp_extension import CppExtension, CUDAExtension, include_paths
 
-    sources, cxx_flags, nvcc_flags = recipe.read(recipe.CSRC, device_type)
-    # pybind11 comes first, because torch's own copy refuses the stable ABI.
-    headers = [pybind11.get_include(), *include_paths(device_type), *more_headers]
-    extension: Extension = (CUDAExtension if device_type == "cuda" else CppExtension)(
-        f"complexnorm._{device_type}",
+    sources, cxx_flags, nvcc_flags = recipe.read(recipe.CSRC, name)
+    is_stable = name in recipe.DEVICE_TYPES
+    headers = [*include_paths("cuda" if name == "cuda" else "cpu"), *more_headers]
+    if is_stable:  # torch's own copy of pybind11 refuses the stable ABI
+        headers.insert(0, pybind11.get_include())
+    extension: Extension = (CUDAExtension if name == "cuda" else CppExtension)(
+        f"complexnorm._{name}",
         [f"csrc/{source}" for source in sources],
         include_dirs=[str(recipe.CSRC)],
         # nvcc gets no paths here: torch drops the architectures if any flag contains "arch".
@@ -71,10 +75,11 @@ def _extension(device_type: str, *more_headers: Path) -> Extension:
             "cxx": [*cxx_flags, "-g0", *(f"-isystem{path}" for path in headers)],
             "nvcc": nvcc_flags,
         },
+        optional=not is_stable,  # without the autograd unit, small layers are only slower
     )
-    # Only the libraries of the stable ABI, so that the binary loads on other versions of torch.
-    unstable = {"c10", "c10_cuda", "torch", "torch_python"}
-    extension.libraries = [name for name in extension.libraries if name not in unstable]
+    if is_stable:  # so that the binary loads on other versions of torch
+        unstable = {"c10", "c10_cuda", "torch", "torch_python"}
+        extension.libraries = [each for each in extension.libraries if each not in unstable]
     return extension
 
 
@@ -108,7 +113,7 @@ def _build_binaries_command() -> type:
                 except Exception as error:
                     if not extension.optional:
                         raise
-                    _report_no_cuda(error)
+                    _report_missing(extension.name, error)
             self.extensions = extensions
 
         def build_extension(self, ext: Extension) -> None:

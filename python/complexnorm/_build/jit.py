@@ -18,19 +18,19 @@ import pybind11
 from . import cache, cuda_toolkit, recipe, toolchain
 from .toolchain import BuildError, Torch
 
-_COMPILER_VARIABLES = {"cpu": ("CXX",), "cuda": ("CXX", "CC", "CUDA_HOME", "CUDA_PATH")}
+_CUDA_VARIABLES = ("CXX", "CC", "CUDA_HOME", "CUDA_PATH")
 _NVCC_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
 class Target:
     """One binary, from the sources as they are now."""
 
-    def __init__(self, device_type: str, torch: Torch, csrc: Path = recipe.CSRC) -> None:
-        self._device_type, self._torch, self._csrc = device_type, torch, csrc
-        self._recipe = recipe.read(csrc, device_type)
-        self._texts = {name: (csrc / name).read_text("utf-8") for name in recipe.files(csrc)}
-        self._compilers = [os.environ.get(name) for name in _COMPILER_VARIABLES[device_type]]
-        self._folder = f"{device_type}-{_digest(self._configuration())}"
+    def __init__(self, name: str, torch: Torch, csrc: Path = recipe.CSRC) -> None:
+        self._name, self._torch, self._csrc = name, torch, csrc
+        self._recipe = recipe.read(csrc, name)
+        self._texts = {file: (csrc / file).read_text("utf-8") for file in recipe.files(csrc)}
+        self._compilers = list(map(os.environ.get, _CUDA_VARIABLES if name == "cuda" else ["CXX"]))
+        self._folder = f"{name}-{_digest(self._configuration())}"
 
     def finished(self) -> Path | None:
         """An earlier build. Unless a compiler is asked for by name, any compiler's will do."""
@@ -40,12 +40,16 @@ class Target:
 
     def build(self) -> Path:
         """Compile what has changed, or wait for the process that is doing so."""
-        toolkit = cuda_toolkit.find(self._torch) if self._device_type == "cuda" else None
-        toolchain.check_compiler()
+        toolkit = cuda_toolkit.find(self._torch) if self._name == "cuda" else None
+        has_kernels = self._name in recipe.DEVICE_TYPES
+        title = f"{self._name.upper()} kernels" if has_kernels else "autograd unit"
+        toolchain.check_compiler(for_kernels=has_kernels)
         folder = cache.writable() / self._folder
         binary = folder / f"{_digest(self._texts)}-{_digest(self._compilers)}.so"
         request = {
-            "device_type": self._device_type,
+            "name": self._name,
+            "title": title,
+            "is_stable": has_kernels,
             "binary": str(binary),
             "python_path": list(map(str, sys.path)),
             "csrc": str(self._csrc),
@@ -65,7 +69,7 @@ class Target:
         )
         if builder.returncode != 0:
             raise BuildError(
-                f"complexnorm could not build its {self._device_type.upper()} kernels in {folder} "
+                f"complexnorm could not build its {title} in {folder} "
                 f"(exit status {builder.returncode}).\n{builder.stdout}"
             )
         return binary
@@ -81,7 +85,7 @@ class Target:
             str(self._csrc),
             self._recipe.cxx_flags,
         ]
-        if self._device_type == "cuda":
+        if self._name == "cuda":
             variables = [os.environ.get(name) or None for name in _NVCC_VARIABLES]
             # "native" means this machine's GPUs, and the cache may be shared with other machines.
             host = platform.node() if "native" in variables else None

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+DEVICE_TYPES = ("cpu", "cuda")
 _MANIFEST = "manifest.json"
 _SUFFIXES = (".h", ".cuh", ".cpp", ".cu")
 
@@ -19,17 +20,20 @@ class Recipe(NamedTuple):
     nvcc_flags: list[str]
 
 
-def read(csrc: Path, device_type: str) -> Recipe:
+def read(csrc: Path, name: str) -> Recipe:
+    """Read the recipe of "cpu", of "cuda", or of the autograd unit, which has any other name."""
     manifest = json.loads((csrc / _MANIFEST).read_text(encoding="utf-8"))
-    groups = ("core", "{}_kernels", "ops", "{}_ops", "python", "{}_module")
+    flags = manifest["flags"]
+    if name not in DEVICE_TYPES:
+        return Recipe(manifest["sources"]["unit"], flags["unit"], [])
+    groups = ("core", f"{name}_kernels", "ops", f"{name}_ops", "python", f"{name}_module")
     sources = [
         path.relative_to(csrc).as_posix()
         for group in groups
-        for pattern in manifest["sources"][group.format(device_type)]
+        for pattern in manifest["sources"][group]
         for path in sorted(csrc.glob(pattern))
         if _is_source(path)
     ]
-    flags = manifest["flags"]
     return Recipe(sources, [*flags["cxx"], *flags["torch"]], flags["nvcc"])
 
 

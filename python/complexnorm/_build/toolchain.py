@@ -29,6 +29,7 @@ class Torch(NamedTuple):
     cuda: str | None
     location: str
     architectures: tuple[int, ...] = ()  # that it has GPU code for: 86 is compute capability 8.6
+    commit: str | None = None
 
     @classmethod
     def imported(cls) -> "Torch":
@@ -37,7 +38,13 @@ class Torch(NamedTuple):
         # torch.cuda.get_arch_list() is empty without a GPU, and asking for one starts the driver.
         flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
         architectures = tuple(map(int, re.findall(r"_(\d+)", flags or "")))
-        return cls(str(torch.__version__), torch.version.cuda, torch.__file__, architectures)
+        version, commit = str(torch.__version__), torch.version.git_version
+        return cls(version, torch.version.cuda, torch.__file__, architectures, commit)
+
+    @property
+    def unit(self) -> str:
+        """Name the autograd unit. One for another torch might load, and then go wrong."""
+        return re.sub(r"\W", "_", f"unit_{self.version}_{str(self.commit)[:8]}")
 
     @property
     def cuda_major(self) -> int | None:
@@ -52,18 +59,19 @@ class Torch(NamedTuple):
             )
 
 
-def check_compiler() -> None:
+def check_compiler(for_kernels: bool = True) -> None:
+    otherwise = f", or {WITHOUT_KERNELS}" if for_kernels else ""
     compiler = os.environ.get("CXX", "c++")
     if shutil.which(compiler) is None:
         raise BuildError(
             f"complexnorm needs a C++ compiler, but {compiler!r} was not found. Install GCC or "
-            f"Clang (apt install g++), name one in CXX, or {WITHOUT_KERNELS}."
+            f"Clang (apt install g++) or name one in CXX{otherwise}."
         )
     header = Path(sysconfig.get_path("include"), "Python.h")
     if not header.is_file():
         raise BuildError(
             f"complexnorm needs Python's headers, but {header} is missing. Install them "
-            f"(apt install python3-dev), or {WITHOUT_KERNELS}."
+            f"(apt install python3-dev){otherwise}."
         )
 
 

@@ -27,6 +27,11 @@ def without_kernels() -> bool:
     return reference_only() or sys.platform == "win32"
 
 
+def without_unit() -> bool:
+    """Tell whether the tests have turned the autograd unit off. This switch is private."""
+    return bool(os.environ.get("_COMPLEXNORM_WITHOUT_UNIT"))
+
+
 def build_memory() -> int | None:
     value = os.environ.get("COMPLEXNORM_BUILD_MEMORY")
     return parse_bytes(value, "COMPLEXNORM_BUILD_MEMORY") if value else None

@@ -11,12 +11,12 @@ from torch import nn
 
 from .._core.checks import check_normalized_shape
 from .._core.torch_private import RealBatchNorm, has_hooks, is_compiled
-from .._drop_ins import split, two_norms
-from .._drop_ins.adopting import Source, around, around_two_norms
 from .._drop_ins.base import BaseDropIn
+from .._drop_ins.building import Interface, around, around_two_norms
+from .._drop_ins.two_norms import KINDS, settings_of
 from .._libraries.constructors import Configuration
 from .._libraries.state_formats import PARAMETERS, StateFormat
-from .._libraries.table import LIBRARIES, CallStyle, CommonStyle, RowStyle, SplitStyle
+from .._libraries.table import LIBRARIES, CommonStyle, RowStyle, SplitStyle
 from .recognition import Refusal, Resemblance, own_state, under_library_names, with_flat_rows
 
 _STATE_DICT_METHODS = (
@@ -56,17 +56,17 @@ def candidates(module: nn.Module, resemblance: Resemblance) -> Iterator[BaseDrop
         for name in sorted(fitting, key=lambda name: LIBRARIES[name].call_style != style):
             if LIBRARIES[name].state not in formats:
                 formats.append(LIBRARIES[name].state)
-                source = Source(module, parts, resemblance.holder, renamed)
-                yield _build(source, owners[0], name, style, arguments)
+                interface = Interface(name, style, arguments, parts, resemblance.holder)
+                yield _build(module, owners[0], interface, renamed)
 
 
 def _build(
-    source: Source, owner: nn.Module, name: str, style: CallStyle, arguments: Sequence[str]
+    module: nn.Module, owner: nn.Module, interface: Interface, renamed: dict[str, str]
 ) -> BaseDropIn:
-    if source.children and LIBRARIES[name].kind != "batch":
-        return around_two_norms(source, name, style, arguments)
+    if interface.children and LIBRARIES[interface.library].kind != "batch":
+        return around_two_norms(module, interface)
     try:
-        return around(source, name, style, arguments, _configuration(owner, name, source.renamed))
+        return around(module, interface, _configuration(owner, interface.library, renamed), renamed)
     except (TypeError, ValueError) as error:
         raise Refusal(f"a drop-in cannot take its settings: {error}") from None
 
@@ -81,7 +81,7 @@ def _check_nothing_is_lost(module: nn.Module, owners: Sequence[nn.Module]) -> No
             raise Refusal("its hooks would be lost")
         if "forward" in vars(member) or is_compiled(member):
             raise Refusal("its forward was replaced or compiled, which would be lost")
-        bases: tuple[type, ...] = (RealBatchNorm, *two_norms.KINDS, nn.Module)
+        bases: tuple[type, ...] = (RealBatchNorm, *KINDS, nn.Module)
         base = next(base for base in bases if isinstance(member, base))
         for method in _STATE_DICT_METHODS:
             if getattr(type(member), method) is not getattr(base, method):
@@ -98,9 +98,6 @@ def _check_children(module: nn.Module, children: Sequence[nn.Module]) -> None:
         raise Refusal("both parts go through one real norm")
     if any(isinstance(p, nn.SyncBatchNorm) and type(p) is not nn.SyncBatchNorm for p in children):
         raise Refusal("a subclass of SyncBatchNorm cannot be probed on one rank")
-    settings_of = (
-        split.settings_of if isinstance(children[0], RealBatchNorm) else two_norms.settings_of
-    )
     if None in map(settings_of, children):
         raise Refusal("its real norms are subclasses, or keep running statistics")
 

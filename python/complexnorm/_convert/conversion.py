@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .._drop_ins.adopting import adopt_children
 from .._drop_ins.base import BaseDropIn
+from .._drop_ins.building import adopt_children
 from .._layers.base import ComplexNorm
 from .._libraries.table import LIBRARIES
 from .._tools.tree import replace_modules

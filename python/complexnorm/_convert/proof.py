@@ -27,6 +27,7 @@ Observations = dict[str, Tensor]
 # Of the largest value. Originals round to about 3e-6 of it on these probes, and the least that
 # tells two conventions apart is 1 / (2 * 135), from n / (n - 1) on the largest probe.
 _TOLERANCE = 3e-4
+_STACKED = {**STACKED_ALONG, "last": -1}
 
 
 class Mismatch(Refusal):
@@ -118,7 +119,7 @@ def _prove(original: nn.Module, candidate: BaseDropIn) -> None:
 
 def _check_parts_are_stacked(original: nn.Module, candidate: BaseDropIn, ndim: int) -> None:
     """Norms that take any number of axes cannot tell a stack of two from halves of length one."""
-    axis = {**STACKED_ALONG, "last": -1}.get(candidate._form)
+    axis = _STACKED.get(candidate._form)
     if axis is None:
         return
     x = torch.stack([torch.randn(_shape(candidate, ndim))] * 4, axis)
@@ -272,18 +273,12 @@ def _by_role(like: BaseDropIn, named: Iterable[tuple[str, Tensor]]) -> Iterator[
 def _call(layer: nn.Module, like: BaseDropIn, z: Tensor) -> Tensor:
     """Pass z in the form that `like` takes, and bring the result back."""
     re, im = z.real.clone(), z.imag.clone()
+    own_axis = like.dim if like.complex_axis is None else like.complex_axis
     if like._form == "pair":
         output = torch.complex(*layer(re, im))
-    elif like._form == "last":
-        output = torch.complex(*layer(torch.stack((re, im), -1)).unbind(-1))
-    elif like._form == "halves":
-        axis = like.dim if like.complex_axis is None else like.complex_axis
-        output = torch.complex(*layer(torch.cat((re, im), axis)).chunk(2, axis))
-    elif like._form in STACKED_ALONG:
-        axis = STACKED_ALONG[like._form]
+    elif (axis := _STACKED.get(like._form)) is not None:
         output = torch.complex(*layer(torch.stack((re, im), axis)).unbind(axis))
-    elif like._form in HALVES_ALONG:
-        axis = HALVES_ALONG[like._form]
+    elif (axis := {**HALVES_ALONG, "halves": own_axis}.get(like._form)) is not None:
         output = torch.complex(*layer(torch.cat((re, im), axis)).chunk(2, axis))
     elif like._form in ("list", "tuple"):
         if type(result := layer([re, im])).__name__ != like._form:

@@ -1,15 +1,15 @@
-"""The arguments of one normalisation, as every route receives them.
+"""The values that describe one normalisation. None of them changes once it is made.
 
-csrc/binding/python_calls.cpp reads these fields by name, so their order means nothing.
+csrc/autograd/reading.h reads Form, Spec, Update and State by the positions of their fields.
 """
 
-import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .packing import Packings, Tensors, unpack, unpack_matrix
+from .packing import NATIVE, Packings, Tensors, unpack, unpack_matrix
 
 # Values of the ops' `layout` argument.
 COMPLEX_OR_PAIR, LAST, HALVES = 0, 1, 2
@@ -22,160 +22,144 @@ BATCH, GROUP, ROWS = 0, 1, 2
 # plane, or their root mean square with the mean left in. csrc/core/statistics.h has these numbers.
 WHITEN, SPLIT, CIRCULAR, RMS = 0, 1, 2, 3
 
-# Columns of the float64 tensors that mirror the structs in csrc/core.
-MOMENTS_WIDTH = 6
-AFFINE_GRADIENTS_WIDTH = 6
-STATISTICS_WIDTH = 11
-ROW_STATISTICS_WIDTH = 5
-
-Needs = tuple[bool, bool, bool, bool]  # whether input, weight, bias and slope want a gradient
+# Columns of the float64 `statistics` tensor, which mirrors the structs of csrc/core/statistics.h.
+STATISTICS_WIDTH, ROW_STATISTICS_WIDTH = 11, 5
 
 
-@dataclass(slots=True)
-class Settings:
-    """What a backward shares with its forward. It holds no tensor, so it keeps none alive."""
+class Form(NamedTuple):
+    """Where the input's parts and channels lie, and what its complex shape has to be."""
 
     layout: int
     channel_dim: int
-    batch_statistics: bool  # otherwise the running statistics normalise
-    eps: float
-    statistic: int = WHITEN
-    pooling: int = BATCH
-    set_channels: int = 1  # with GROUP pooling
-    correction: int = 0  # 1 normalises by the unbiased covariance
-    negative_slope: float | None = None  # of an activation whose slope is not learned
-    process_group: dist.ProcessGroup | None = None  # the ranks to pool batch statistics with
-    inplace: bool = False
-    # One library can switch these two steps off, which only plain PyTorch implements. Without
-    # `centre`, its batch norm still takes moments about the mean, and its instance norm about zero.
-    centre: bool = True
-    scale: bool = True
+    channels: int | None = None
+    ndims: tuple[int, ...] | None = None
+    row: tuple[int, ...] | None = None  # the last axes, which count as one axis of channels
+    keeps_strides: bool = False  # of rows whose parts' axis was moved last; others get contiguous
 
 
-@dataclass(slots=True)
-class Update:
+class Update(NamedTuple):
     """How a batch enters the running statistics. With no momentum they are the cumulative mean."""
 
-    momentum: float | None
-    counters: Tensors = ()  # of batches: none, one, or one for each part
-    momentum_tensor: Tensors = ()
+    momentum: float | Tensor | None
     correction: int = 1  # 1 stores the unbiased covariance
     eps: float = 0.0  # stored with the covariance, before the correction
 
 
-@dataclass(slots=True)
-class Call:
-    input: Tensors  # one tensor, or the pair (re, im)
-    settings: Settings
+class Spec(NamedTuple):
+    """What to compute."""
+
+    eps: float
+    statistic: int
+    pooling: int = BATCH
+    set_channels: int = 1  # with GROUP pooling
+    batch_statistics: bool = True  # otherwise the running statistics normalise
+    update: Update | None = None
+    process_group: dist.ProcessGroup | None = None  # the ranks to pool batch statistics with
+    inplace: bool = False
+    packings: Packings = NATIVE
+    correction: int = 0  # 1 normalises by the unbiased covariance
+    # One library can switch these two steps off, which only the reference implements. Without
+    # `centre`, its batch norm still takes moments about the mean, and its instance norm about zero.
+    centre: bool = True
+    scale: bool = True
+    negative_slope: float | None = None  # of an activation whose slope is not learned
+
+
+class State(NamedTuple):
+    """A layer's tensors, as it stores them."""
+
     weight: Tensors = ()
     bias: Tensors = ()
-    slope: Tensors = ()  # a learned one
     running_mean: Tensors = ()
     running_cov: Tensors = ()
-    update: Update | None = None  # only with batch statistics
-    packings: Packings | None = None  # None if all are native
-    statistics: Tensor | None = None  # set by the forward, for backward and for the update
+    counters: Tensors = ()  # of batches: none, one, or one for each part
+    slope: Tensors = ()
 
-    def unpacked(self) -> "Call":
-        """With its state in native shapes, and without the update."""
-        packings = self.packings or Packings()
-        reads_running = not self.settings.batch_statistics
-        return Call(
-            input=self.input,
-            settings=self.settings,
-            weight=unpacked(self.weight, packings.weight),
-            bias=unpacked(self.bias, packings.bias),
+    def unpacked(self, spec: Spec) -> "State":
+        """Return what the output depends on, in native shapes."""
+        mean, cov = ((), ()) if spec.batch_statistics else self[2:4]
+        return State(
+            self.weight and (unpack(self.weight, spec.packings.weight),),
+            self.bias and (unpack(self.bias, spec.packings.bias),),
+            mean and (unpack(mean, spec.packings.running_mean),),
+            cov and (unpack_matrix(cov, spec.packings.running_cov),),
             slope=self.slope,
-            running_mean=unpacked(self.running_mean, packings.running_mean)
-            if reads_running
-            else (),
-            running_cov=(
-                (unpack_matrix(self.running_cov, packings.running_cov),) if reads_running else ()
-            ),
         )
 
 
-@dataclass(slots=True)
-class BackwardCall:
+class Call(NamedTuple):
+    """A call that has been checked. Its form has the input's own layout and a positive axis."""
+
+    input: Tensors  # one tensor, or the pair (re, im)
+    form: Form
+    spec: Spec
+    state: State
+
+    def differentiable(self) -> tuple[Tensors, ...]:
+        """List the four arguments that can have a gradient."""
+        return self.input, self.state.weight, self.state.bias, self.state.slope
+
+    def needs(self) -> list[bool]:
+        """Say for each of those whether autograd will ask for its gradient."""
+        records = torch.is_grad_enabled()
+        return [records and any(t.requires_grad for t in each) for each in self.differentiable()]
+
+    def unpacked(self) -> "Call":
+        """Return the call with its state in native shapes, and without the update."""
+        spec = self.spec._replace(update=None, packings=NATIVE)
+        return Call(self.input, self.form, spec, self.state.unpacked(self.spec))
+
+
+class Result(NamedTuple):
+    output: Tensors
+    statistics: (
+        Tensor  # for backward and the update. The unit leaves it out if there is no backward.
+    )
+
+
+class Backward(NamedTuple):
+    """A call's backward. Its result lists the gradients that `needs` asks for, tensor by tensor."""
+
+    call: Call  # without running statistics, and without input if no gradient depends on it
+    statistics: Tensor
     grad_output: Tensors
-    settings: Settings
-    needs: Needs
-    statistics: Tensor
-    weight: Tensors
-    bias: Tensors
-    slope: Tensors
-    saved: Tensors  # the forward's input or output, if the gradients depend on the samples
-    saved_is_output: bool = False
-    packings: Packings | None = None
-
-
-@dataclass(slots=True)
-class Gradients:
-    """Those that were not asked for are empty. The slope's may have a value for each channel."""
-
-    input: Tensors = ()
-    weight: Tensors = ()
-    bias: Tensors = ()
-    slope: Tensors = ()
-
-
-@dataclass(slots=True)
-class UpdateCall:
-    statistics: Tensor
-    running_mean: Tensors
-    running_cov: Tensors
-    update: Update
-    packings: Packings | None = None
+    needs: list[bool]
+    from_output: bool = False  # whether the call's input has been overwritten by its output
 
 
 def statistic_for(whiten: bool, circular: bool) -> int:
     return CIRCULAR if circular else WHITEN if whiten else SPLIT
 
 
-def unpacked(stored: Tensors, packing: int) -> Tensors:
-    return (unpack(stored, packing),) if stored else ()
-
-
 def present(tensor: Tensor | None) -> Tensors:
     return () if tensor is None else (tensor,)
 
 
-def optional(tensors: Tensors) -> Tensor | None:
-    return tensors[0] if tensors else None
+def complex_ndim(input: Tensors, form: Form) -> int:
+    return input[0].ndim - (form.layout == LAST)
 
 
-def complex_ndim(input: Tensors, settings: Settings) -> int:
-    return input[0].ndim - (settings.layout == LAST)
+def channels_of(input: Tensors, form: Form) -> int:
+    size = input[0].shape[form.channel_dim]
+    return size // 2 if form.layout == HALVES else size
 
 
-def channels_of(input: Tensors, settings: Settings) -> int:
-    axis = settings.channel_dim
-    size = input[0].shape[axis - 1 if axis < 0 and settings.layout == LAST else axis]
-    return size // 2 if settings.layout == HALVES else size
+def count_samples(input: Tensors, layout: int) -> int:
+    return input[0].numel() // (1 if layout == COMPLEX_OR_PAIR else 2)
 
 
-def statistics_shape(input: Tensors, settings: Settings) -> tuple[int, int]:
-    """Of the table that the kernels leave for backward, which has a row for each set."""
-    if settings.pooling == ROWS:
-        return math.prod(input[0].shape[: complex_ndim(input, settings) - 1]), ROW_STATISTICS_WIDTH
-    sets = channels_of(input, settings)
-    if settings.pooling == GROUP:
-        sets = input[0].shape[0] * (sets // settings.set_channels)
-    return sets, STATISTICS_WIDTH
+def moments_are_about_zero(spec: Spec) -> bool:
+    return spec.statistic == RMS or not (spec.centre or spec.pooling == BATCH)
 
 
-def moments_are_about_zero(settings: Settings) -> bool:
-    return settings.statistic == RMS or not (settings.centre or settings.pooling == BATCH)
-
-
-def backward_reads_samples(call: Call, needs: Needs) -> bool:
-    """A synchronised layer owes its sums to the other ranks, whatever it needs itself."""
-    settings = call.settings
+def backward_reads_samples(call: Call) -> bool:
+    """Tell whether backward needs the input. A synchronised one owes its sums to other ranks."""
+    spec, (needs_input, needs_weight, _, _) = call.spec, call.needs()
     return (
-        needs[1]
-        or (needs[0] and settings.batch_statistics)
-        or bool(call.slope)
-        or settings.negative_slope is not None
-        or settings.process_group is not None
-        or settings.pooling == ROWS
+        needs_weight
+        or (needs_input and spec.batch_statistics)
+        or bool(call.state.slope)
+        or spec.negative_slope is not None
+        or spec.process_group is not None
+        or spec.pooling == ROWS
     )

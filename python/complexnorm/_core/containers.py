@@ -30,3 +30,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Tell whether it is a DTensor, whose module takes too long to import for this question."""
+    return type(tensor) is not Tensor and hasattr(type(tensor), "device_mesh")

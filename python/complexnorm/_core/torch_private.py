@@ -1,7 +1,7 @@
 """The private names of torch that the layers rely on. A test pins each."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -37,6 +37,9 @@ _has_function_modes = torch._C._is_torch_function_mode_enabled
 
 CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# Below autograd, and views and writes leave no record. That makes small operations cheaper.
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 preserved_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
@@ -75,6 +78,18 @@ def without_context() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def unrecorded_no_grad() -> Iterator[None]:
+    """Turn autograd off, without a tracer writing that into its graph."""
+    with torch._C.DisableTorchFunction():
+        mode = torch.set_grad_enabled(False)
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            torch.set_grad_enabled(mode.prev)
+
+
 def paused(mode: object) -> AbstractContextManager[object]:
     """Turn a dispatch mode off, if it is this thread's innermost."""
     return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext()
@@ -106,16 +121,25 @@ def under_saved_tensor_hooks() -> bool:
 
 
 def under_forward_ad() -> bool:
+    """Tell whether any thread is within `dual_level`."""
     return forward_ad._current_level >= 0
+
+
+def has_tangent(tensors: Iterable[Tensor]) -> bool:
+    return under_forward_ad() and (
+        torch.compiler.is_compiling()
+        or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    )
+
+
+def under_torch_compile() -> bool:
+    """Tell whether torch.compile is tracing, be it through Python or below autograd."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def is_recomputing() -> bool:
     """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
     return current_backward() != -1
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -126,6 +150,11 @@ def base_of(tensor: Tensor) -> Tensor:
 def version_of(tensor: Tensor) -> int | None:
     """It moves with each write. A tensor made in inference mode has none."""
     return None if tensor.is_inference() else tensor._version
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Tell whether it stands for zeros and has no memory, as the derivative of `sgn` does."""
+    return tensor._is_zerotensor()
 
 
 def is_restricted_view(view: Tensor) -> bool:
@@ -186,28 +215,10 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def below_autograd() -> AbstractContextManager[None]:
-    return torch._C._AutoDispatchBelowAutograd()
-
-
-def without_view_tracking() -> AbstractContextManager[None]:
-    """Below autograd, and views and writes leave no record. That makes small operations cheaper."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()
-
-
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its provisions for torch.func, which take a third of its time."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
-
-
 def constant_when_compiled(function: _F) -> _F:
     """As torch.compiler.assume_constant_result, which would import torch._dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
 
 
 def process_group_named(name: str) -> dist.ProcessGroup:

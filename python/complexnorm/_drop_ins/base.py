@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import Input
+from .._core.call import Form, State
+from .._core.checks import check_layout
+from .._core.input import Input
 from .._core.packing import Tensors, pack
 from .._layers.activation import ActivatedNorm
 from .._layers.base import assign, identity
@@ -40,11 +42,6 @@ class BaseDropIn(ActivatedNorm):
         self._arguments = tuple(arguments)
         self.activation = None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "activation" and value is not None and self._kind() in ("layer", "rms"):
-            raise ValueError("a layer or RMS norm takes no activation. Put the module after it.")
-        super().__setattr__(name, value)
-
     def _kind(self) -> Kind:
         return LIBRARIES[self._library].kind
 
@@ -52,17 +49,16 @@ class BaseDropIn(ActivatedNorm):
         return self._renamed or LIBRARIES[self._library].state.entries_by_role
 
     def _state_owners(self) -> Sequence[Any]:
-        """The modules that have the state and the settings."""
+        """List the modules that have the state and the settings."""
         return (self,)
 
     def _stored(self, role: Role) -> Tensors:
-        """The tensors of a role in the order of their packing, or none if any of them is None."""
+        """Return a role's tensors in the order of their packing, or none if any is None."""
         names, owners = dict(self._names())[role], self._state_owners()
         tensors: list[Any] = [getattr(owner, name, None) for owner in owners for name in names]
         return () if any(tensor is None for tensor in tensors) else tuple(tensors)
 
-    def _state(self, library: Library) -> Sequence[Tensors]:
-        """The tensors of the weight, the bias, the mean, the covariance and the counter."""
+    def _state(self, library: Library) -> State:
         registered = {**self._parameters, **self._buffers}
         state = []
         for role, names in self._renamed or library.state.entries_by_role:
@@ -74,7 +70,7 @@ class BaseDropIn(ActivatedNorm):
                     break
                 tensors += (tensor,)
             state.append(tensors)
-        return state
+        return State(*state)
 
     def _assign(self, role: Role, value: Tensor | float) -> None:
         """Set a role, if present, from a value that broadcasts to the native shape."""
@@ -106,7 +102,11 @@ class BaseDropIn(ActivatedNorm):
     _forward = forward
 
     def _normalize(self, input: Input, layout: str | None) -> Any:
-        raise NotImplementedError
+        spec, state = self._describe()
+        return self._run(input, self._input_form(check_layout(layout)), spec, state)
+
+    def _input_form(self, layout: int) -> Form:
+        return Form(layout, self.dim, self._channels())
 
     def _options(self) -> list[str]:
         return [name for name in LIBRARIES[self._library].options if name in vars(self)]
@@ -114,48 +114,3 @@ class BaseDropIn(ActivatedNorm):
     def extra_repr(self) -> str:
         settings = [f"{name}={getattr(self, name)!r}" for name in ("eps", *self._options())]
         return ", ".join([repr(self._library), *settings])
-
-
-def of_both_children(name: str) -> Any:
-    """A setting that is read from the first child, and written to both."""
-
-    def get(layer: BaseDropIn) -> Any:
-        return getattr(layer._state_owners()[0], name, None)
-
-    def set_(layer: BaseDropIn, value: Any) -> None:
-        for child in layer._state_owners():
-            setattr(child, name, value)
-
-    return property(get, set_)
-
-
-class WithChildren(BaseDropIn):
-    """Its children, two real norms, own the state, the settings and the mode, as in the originals.
-
-    One kernel computes for both while they are plain and agree. Otherwise they are called.
-    """
-
-    _parts: tuple[str, ...]  # the children's names, the real part's first
-    _holder: str | None = None  # the name of a list that holds them, if the layer does not itself
-
-    eps = of_both_children("eps")
-
-    def _state_owners(self) -> Sequence[Any]:
-        holder: Any = self if self._holder is None else self._modules[self._holder]
-        modules, (re, im) = holder._modules, self._parts
-        return modules[re], modules[im]
-
-
-def joint_state(re: Any, im: Any, store: str, names: Sequence[str]) -> list[Tensors] | None:
-    """Both children's tensors of each name, or None if only one has some. `store` holds them."""
-    of_re, of_im = getattr(re, store), getattr(im, store)
-    state: list[Tensors] = []
-    for name in names:
-        try:
-            a, b = of_re[name], of_im[name]
-        except KeyError:  # as in a replica of DataParallel. getattr is ten times slower.
-            a, b = getattr(re, name), getattr(im, name)
-        if (a is None) != (b is None):
-            return None
-        state.append(() if a is None else (a, b))
-    return state

@@ -1,22 +1,29 @@
 """The two real batch norms inside a split drop-in."""
 
 import warnings
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.call import COMPLEX_OR_PAIR, SPLIT, Call, Settings, Update, present
-from .._core.checks import check_eps
+from .._core.call import COMPLEX_OR_PAIR, SPLIT, Form, State, present
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
 from .._layers.base import widen_statistics
+from .._layers.tracking import batch_norm_spec
 from .._libraries.state_formats import PER_PART
 from .._routes.normalize import normalize
 
 
-class ChildBatchNorm(RealBatchNorm):
+class AnyRankBatchNorm(RealBatchNorm):
+    """What a real SyncBatchNorm of unknown origin reverts to."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
+
+
+class ChildBatchNorm(AnyRankBatchNorm):
     """torch's batch norm, for recipes that select layers by class. Usually its parent computes.
 
     When it is called, it keeps what its parent promises and torch's layer lacks: any number of axes
@@ -25,18 +32,13 @@ class ChildBatchNorm(RealBatchNorm):
 
     _sync: GroupHandle | None = None
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim < 2:
-            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
-
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         updates = self.training and self.track_running_stats
         if updates:
             widen_statistics(self)
-        group = self._sync.group_to_sync_with() if self._sync and self.training else None
-        if group is not None:
-            return self._synchronised(input, group, updates)
+        if self.training and self._sync and self._sync.group_to_sync_with():
+            return self._synchronised(input)
 
         share = self.momentum or 0.0
         if updates and self.num_batches_tracked is not None:
@@ -59,33 +61,13 @@ class ChildBatchNorm(RealBatchNorm):
                 buffer.copy_(moved)
         return output.to(input.dtype)
 
-    def _synchronised(self, input: Tensor, group: Any, updates: bool) -> Tensor:
-        """As the real part of a split layer whose imaginary part is thrown away."""
-
-        def with_spare(tensor: Tensor | None) -> tuple[Tensor, ...]:
-            return () if tensor is None else (tensor, tensor.detach().clone())
-
-        settings = Settings(
-            layout=COMPLEX_OR_PAIR,
-            channel_dim=1,
-            batch_statistics=True,
-            eps=check_eps(self.eps),
-            statistic=SPLIT,
-            process_group=group,
-        )
-        call = Call(
-            input=(input, input.detach()),
-            settings=settings,
-            weight=with_spare(self.weight),
-            bias=with_spare(self.bias),
-            packings=PER_PART.packings,
-        )
-        if updates and self.running_mean is not None and self.running_var is not None:
-            call.running_mean, call.running_cov = map(
-                with_spare, (self.running_mean, self.running_var)
-            )
-            call.update = Update(self.momentum, present(self.num_batches_tracked))
-        return normalize(call)[0]
+    def _synchronised(self, input: Tensor) -> Tensor:
+        """Compute the real part of a split layer whose imaginary part is thrown away."""
+        stored = self.weight, self.bias, self.running_mean, self.running_var
+        weight, bias, mean, var = [() if t is None else (t, t.detach().clone()) for t in stored]
+        state = State(weight, bias, mean, var, present(self.num_batches_tracked))
+        spec = batch_norm_spec(self, state, SPLIT, packings=PER_PART.packings)
+        return normalize((input, input.detach()), Form(COMPLEX_OR_PAIR, 1), spec, state)[0]
 
 
 class ChildBatchNorm1d(ChildBatchNorm, nn.BatchNorm1d):
@@ -104,7 +86,7 @@ CHILD_CLASSES = (ChildBatchNorm, ChildBatchNorm1d, ChildBatchNorm2d, ChildBatchN
 
 
 def child_class_for(real: nn.Module) -> type[ChildBatchNorm]:
-    """The class that recipes take for the same kind of layer as `real`."""
+    """Return the class that recipes take for the same kind of layer as `real`."""
     kinds = (kind for kind in CHILD_CLASSES[1:] if isinstance(real, kind.__bases__[1]))
     return next(kinds, ChildBatchNorm)
 

@@ -1,18 +1,16 @@
 """The drop-in for batch norms."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._core.call import Call, Settings, Update
-from .._core.checks import Input, check_channels, check_eps, check_form
+from .._core.call import WHITEN, Spec, State
 from .._core.packing import Tensors
 from .._layers.base import identity, widen_statistics
-from .._layers.tracking import TrackingNorm
+from .._layers.tracking import TrackingNorm, batch_norm_spec
 from .._libraries.state_formats import Role
-from .._libraries.table import LIBRARIES, CallStyle
+from .._libraries.table import LIBRARIES
 from .base import BaseDropIn
 
 
@@ -20,12 +18,6 @@ class DropIn(BaseDropIn, TrackingNorm):
     """Stands in for another library's batch norm."""
 
     affine: bool
-
-    def __init__(
-        self, library: str, call_style: CallStyle, arguments: Sequence[str], channels: int
-    ) -> None:
-        super().__init__(library, call_style, arguments)
-        self.num_features = channels
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -47,57 +39,26 @@ class DropIn(BaseDropIn, TrackingNorm):
         if library.weight_spread and (weight := self._stored("weight")):
             nn.init.uniform_(weight[1], -library.weight_spread, library.weight_spread)
 
-    def _checked_input(self, input: Input, layout: str | None) -> tuple[Tensors, int, int]:
-        """The input's tensors, its layout's number and its channel axis."""
-        tensors, code, ndim = check_form(input, layout)
-        check_channels(tensors, code, ndim, self.dim, self.num_features)
-        return tensors, code, self.dim % ndim
-
-    def _normalize(self, input: Input, layout: str | None) -> Any:
-        return self._run(self._describe(*self._checked_input(input, layout)))
-
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        library = LIBRARIES[self._library]
-        conventions, eps = library.conventions, check_eps(self.eps)
-        learning = self.training and not self.use_global_stats
-        if learning:
+    def _describe(self) -> tuple[Spec, State]:
+        library, frozen = LIBRARIES[self._library], self.use_global_stats
+        if self.training and not frozen:
             widen_statistics(self)
-        weight, bias, mean, cov, counters = self._state(library)
-        centre, scale = self.center, self.scale
-        if counters and not (centre and scale):
-            mean = mean if centre else self._zeros("mean", counters[0].device)
-            cov = cov if scale else self._zeros("cov", counters[0].device)
-
-        tracks = bool(mean and cov) and self.track_running_stats
-        if not tracks:
-            self._check_can_freeze(tracks)
-        reads_running = tracks and not learning
-        settings = Settings(
-            layout=layout,
-            channel_dim=channel_dim,
-            batch_statistics=not reads_running,
-            eps=0.0 if reads_running and not conventions.eps_in_eval else eps,
-            correction=int(conventions.batch_unbiased),
-            inplace=self.inplace,
-            centre=centre,
-            scale=scale,
-        )
-        call = Call(input, settings, weight=weight, bias=bias, packings=library.state.packings)
-        if tracks:
-            call.running_mean, call.running_cov = mean, cov
-        if learning:
-            settings.process_group = self._group_to_sync_with()
-            if tracks:
-                call.update = Update(
-                    momentum=self.momentum,
-                    counters=counters if library.counts or self.momentum is None else (),
-                    correction=int(conventions.running_unbiased),
-                    eps=eps if conventions.eps_in_running else 0.0,
-                )
-        return call
+        state = self._state(library)
+        if not self.track_running_stats:  # unlike torch's layer, it then ignores any that it has
+            state = State(state.weight, state.bias)
+        elif self.training and not library.counts and self.momentum is not None:
+            state = State(*state[:4])
+        is_whole = self.center and self.scale
+        for counter in () if is_whole else state.counters:
+            mean = state.running_mean if self.center else self._zeros("mean", counter.device)
+            cov = state.running_cov if self.scale else self._zeros("cov", counter.device)
+            state = state._replace(running_mean=mean, running_cov=cov)
+        packings, conventions = library.state.packings, library.conventions
+        spec = batch_norm_spec(self, state, WHITEN, frozen, self.inplace, packings, conventions)
+        return spec if is_whole else spec._replace(centre=self.center, scale=self.scale), state
 
     def _zeros(self, role: Role, device: torch.device) -> Tensors:
-        """Stands in for a statistic that the layer neither stores nor applies."""
+        """Make a stand-in for a statistic that the layer neither stores nor applies."""
         field = LIBRARIES[self._library].state.fields[role]
         return tuple(
             torch.zeros(field.shape(self.num_features), device=device) for _ in field.names

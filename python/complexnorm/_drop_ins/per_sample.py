@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-from .._core.call import RMS, WHITEN, Call
-from .._core.checks import Input, check_channels, check_form, check_groups
-from .._core.packing import Tensors
+from .._core.call import GROUP, RMS, ROWS, WHITEN, Form, Spec, State
+from .._core.checks import check_eps, check_groups
 from .._libraries.table import LIBRARIES
-from .._routes.per_sample import group_settings, normalize_rows, row_call, row_settings
 from .base import BaseDropIn
 
 
@@ -18,18 +16,13 @@ class GroupNormDropIn(BaseDropIn):
     def _channels(self) -> int:
         return self.num_channels
 
-    def _normalize(self, input: Input, layout: str | None) -> Any:
-        tensors, code, ndim = check_form(input, layout)
-        check_channels(tensors, code, ndim, self.dim, self.num_channels)
-        return self._run(self._describe(tensors, code, self.dim % ndim))
-
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
+    def _describe(self) -> tuple[Spec, State]:
         library = LIBRARIES[self._library]
-        weight, bias, *_ = self._state(library)
         members = 1 if self.num_groups is None else check_groups(self.num_groups, self.num_channels)
-        settings = group_settings(layout, channel_dim, self.eps, WHITEN, members)
-        settings.centre, settings.scale = self.center, self.scale
-        return Call(input, settings, weight=weight, bias=bias, packings=library.state.packings)
+        steps: dict[str, Any] = {"centre": self.center, "scale": self.scale}
+        packings = library.state.packings
+        spec = Spec(check_eps(self.eps), WHITEN, GROUP, members, packings=packings, **steps)
+        return spec, self._state(library)
 
 
 class LayerNormDropIn(BaseDropIn):
@@ -47,14 +40,11 @@ class LayerNormDropIn(BaseDropIn):
     def _channels(self) -> int:
         return math.prod(self.normalized_shape)
 
-    def _normalize(self, input: Input, layout: str | None) -> Any:
-        return normalize_rows(input, layout, self.normalized_shape, self._describe, self._run)
+    def _input_form(self, layout: int) -> Form:
+        return Form(layout, -1, None, None, self.normalized_shape)
 
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
+    def _describe(self) -> tuple[Spec, State]:
         library = LIBRARIES[self._library]
-        weight, bias, *_ = self._state(library)
         statistic = RMS if library.kind == "rms" else WHITEN
-        settings = row_settings(layout, channel_dim, self.eps, statistic)
-        return row_call(
-            input, settings, self.normalized_shape, weight, bias, library.state.packings
-        )
+        spec = Spec(check_eps(self.eps), statistic, ROWS, packings=library.state.packings)
+        return spec, self._state(library)

@@ -1,6 +1,7 @@
-"""Finds and loads the compiled kernels: those installed, or else those in the JIT cache."""
+"""Finds and loads the binaries: those installed, or else those in the JIT cache."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -18,9 +20,13 @@ from .._build.toolchain import BuildError, NoToolkitError, Torch
 from .._core.torch_private import constant_when_compiled
 from . import scratch
 
-_TORCH = Torch.imported()
+TORCH = Torch.imported()
 _PACKAGE = Path(__file__).parents[1]  # where an installation puts the binaries
 _BUILD_COMMAND = "`python -m complexnorm build`"
+_WITHOUT_UNIT = (
+    f"complexnorm has no autograd unit for torch {TORCH.version}. Results are the same without it, "
+    "but each call takes longer, which matters for small layers."
+)
 NOT_ON_WINDOWS = (
     "complexnorm's kernels need Linux or WSL, so on Windows it runs slower plain PyTorch, with the "
     "same results. Set COMPLEXNORM_BACKEND=reference to silence this."
@@ -34,21 +40,28 @@ _covered_cards: dict[int, bool] = {}
 on_ops_declared: list[Callable[[], None]] = []
 
 
-def binary(device_type: str) -> ModuleType | None:
-    """The loaded binary for a type of device, or None where the reference has to serve."""
-    if device_type not in _binaries:
+def binary(name: str) -> ModuleType | None:
+    """Return the kernels for a type of device, or the autograd unit, or None if there is none."""
+    if name not in _binaries:
         with _lock:
-            if device_type not in _binaries:
-                _binaries[device_type] = _first_use(device_type)
-    return _binaries[device_type]
+            if name not in _binaries:
+                _binaries[name] = _first_use(name)
+    return _binaries[name]
 
 
-def binary_for(tensor: torch.Tensor) -> ModuleType | None:
-    """The binary whose kernels can run on the tensor's device."""
-    if tensor.is_cpu:
-        return _binaries.get("cpu") or binary("cpu")
-    device = tensor.device
-    return binary(device.type) if has_kernels(device) else None
+# The `normalize` of csrc/autograd/unit.cpp, once that is loaded. None hands a call back.
+unit: Callable[..., tuple[Any, torch.Tensor] | None] = lambda *call: None  # noqa: E731
+
+
+@functools.cache
+def load_unit(device: torch.device) -> ModuleType | None:
+    """Let the autograd unit serve a device that has kernels. Build it first, if need be."""
+    global unit
+    module, kernels = binary(TORCH.unit), binary(device.type)
+    if module is not None and kernels is not None:
+        module.serve(None if device.type == "cpu" else device.index, kernels.entry_points)
+        unit = module.normalize
+    return module
 
 
 @constant_when_compiled
@@ -81,36 +94,36 @@ def _covers(module: ModuleType, card: torch.device) -> bool:
     return False
 
 
-def already_built(device_type: str) -> ModuleType | None:
+def already_built(name: str) -> ModuleType | None:
     """As `binary`, except that a missing one is neither built nor complained of."""
     with _lock:
-        if device_type not in _binaries and _wanted(device_type):
-            if device_type != "cpu" and already_built("cpu") is None:
+        if name not in _binaries and _wanted(name):
+            if name != "cpu" and already_built("cpu") is None:
                 return None
-            if module := _import_any(device_type):
-                _binaries[device_type] = _attach(device_type, module)
-        return _binaries.get(device_type)
+            if module := _import_any(name):
+                _binaries[name] = _attach(name, module)
+        return _binaries.get(name)
 
 
 def load_installed() -> None:
     """Load what needs no building, which is all that importing the package does."""
-    _TORCH.check()
+    TORCH.check()
     variables.check()
     already_built("cpu")
     with contextlib.suppress(ImportError):  # the CPU still works, and the first use on CUDA raises
         already_built("cuda")
 
 
-def build(device_type: str) -> ModuleType | None:
+def build(name: str) -> ModuleType | None:
     """Build and load a binary unless there is one that loads. None if the settings rule it out."""
     with _lock:
         with contextlib.suppress(ImportError):
-            if module := already_built(device_type):
+            if module := already_built(name):
                 return module
-        if not _wanted(device_type):
+        if not _wanted(name):
             return None
-        module = _import(device_type, jit.Target(device_type, _TORCH).build())
-        _binaries[device_type] = _attach(device_type, module)
+        module = _import(name, jit.Target(name, TORCH).build())
+        _binaries[name] = _attach(name, module)
         return module
 
 
@@ -118,57 +131,63 @@ def is_installed(module: ModuleType) -> bool:
     return Path(str(module.__file__)).parent == _PACKAGE
 
 
-def _wanted(device_type: str) -> bool:
+def _wanted(name: str) -> bool:
     if variables.without_kernels():
         return False
-    if device_type == "cuda":  # ROCm calls its devices "cuda" too
-        return variables.cuda_required() or not (variables.cuda_forbidden() or _TORCH.cuda is None)
-    return device_type == "cpu"
+    if name == "cuda":  # ROCm calls its devices "cuda" too
+        return variables.cuda_required() or not (variables.cuda_forbidden() or TORCH.cuda is None)
+    return name == "cpu" or (name == TORCH.unit and not variables.without_unit())
 
 
-def _first_use(device_type: str) -> ModuleType | None:
-    if not _wanted(device_type):
+def _first_use(name: str) -> ModuleType | None:
+    if not _wanted(name):
         is_forced_on_user = variables.without_kernels() and not variables.reference_only()
         if is_forced_on_user and not _binaries:  # once, whichever device comes first
             warnings.warn(NOT_ON_WINDOWS, stacklevel=2)
         return None
-    if device_type != "cpu" and binary("cpu") is None:  # it declares the ops
+    if name != "cpu" and binary("cpu") is None:  # it declares the ops
         return None
-    if module := already_built(device_type):
+    if name == TORCH.unit:
+        try:
+            return build(name)
+        except (BuildError, ImportError) as error:
+            warnings.warn(f"{_WITHOUT_UNIT} {error}", stacklevel=2)
+            return None
+    if module := already_built(name):
         return module
     cure = f"To get them, run {_BUILD_COMMAND}."
-    if device_type == "cuda" and _TORCH.cuda:
-        cure += f" If you have no CUDA toolkit, first {cuda_toolkit.how_to_get(_TORCH)}."
+    if name == "cuda" and TORCH.cuda:
+        cure += f" If you have no CUDA toolkit, first {cuda_toolkit.how_to_get(TORCH)}."
     if variables.jit_forced() or (recipe.IN_CHECKOUT and _installed("cpu") is None):
         try:
-            return build(device_type)
+            return build(name)
         except NoToolkitError as error:
             cure = str(error)
-    missing = f"complexnorm has no {device_type.upper()} kernels"
-    if device_type == "cuda" and variables.cuda_required():
+    missing = f"complexnorm has no {name.upper()} kernels"
+    if name == "cuda" and variables.cuda_required():
         raise BuildError(f"{missing}, which COMPLEXNORM_CUDA=1 requires. {cure}")
     warnings.warn(f"{missing}, and runs slower plain PyTorch instead. {cure}", stacklevel=2)
     return None
 
 
-def _installed(device_type: str) -> Path | None:
-    files = (_PACKAGE / f"_{device_type}{suffix}" for suffix in EXTENSION_SUFFIXES)
+def _installed(name: str) -> Path | None:
+    files = (_PACKAGE / f"_{name}{suffix}" for suffix in EXTENSION_SUFFIXES)
     return next(filter(Path.is_file, files), None)
 
 
-def _candidates(device_type: str) -> Iterator[Path]:
-    if not variables.jit_forced() and (path := _installed(device_type)):
+def _candidates(name: str) -> Iterator[Path]:
+    if not variables.jit_forced() and (path := _installed(name)):
         yield path
-    if recipe.CSRC.is_dir() and (path := jit.Target(device_type, _TORCH).finished()):
+    if recipe.CSRC.is_dir() and (path := jit.Target(name, TORCH).finished()):
         yield path
 
 
-def _import_any(device_type: str) -> ModuleType | None:
+def _import_any(name: str) -> ModuleType | None:
     """The first candidate that loads. If some exist but none loads, the first one's error."""
     errors = []
-    for path in _candidates(device_type):
+    for path in _candidates(name):
         try:
-            return _import(device_type, path)
+            return _import(name, path)
         except ImportError as error:
             errors.append(error)
     if errors:
@@ -176,8 +195,8 @@ def _import_any(device_type: str) -> ModuleType | None:
     return None
 
 
-def _import(device_type: str, path: Path) -> ModuleType:
-    name = f"complexnorm._{device_type}"
+def _import(name: str, path: Path) -> ModuleType:
+    name = f"complexnorm._{name}"
     if name in sys.modules:  # a second library that declared the same ops would crash the process
         return sys.modules[name]
     loader = ExtensionFileLoader(name, str(path))
@@ -188,21 +207,21 @@ def _import(device_type: str, path: Path) -> ModuleType:
         loader.exec_module(module)
     except ImportError as error:
         raise ImportError(
-            f"complexnorm cannot load {path} under torch {_TORCH.version}: {error}\n"
+            f"complexnorm cannot load {path} under torch {TORCH.version}: {error}\n"
             f"Delete that file and run {_BUILD_COMMAND}, or reinstall complexnorm."
         ) from error
     sys.modules[name] = module
     return module
 
 
-def _attach(device_type: str, module: ModuleType) -> ModuleType:
-    if device_type == "cpu":
+def _attach(name: str, module: ModuleType) -> ModuleType:
+    if name == "cpu":
         # This raises if the user's scratch limit is malformed, and loading is then tried again.
         # It therefore comes before the callbacks, which must not run twice.
         scratch.attach(module)
         for callback in on_ops_declared:
             callback()
-    else:
+    elif name == "cuda":
         module.share_scratch_ledger(sys.modules["complexnorm._cpu"].scratch_ledger)
     return module
 

@@ -1,274 +1,171 @@
-"""The torch ops that stand for the kernels, and the translation between them and our calls.
+"""The private ops whose kernels are in C++ (csrc/binding/private_ops.cpp), and their callers.
 
-Only the schemas know the order of the ops' arguments: those of the private ops here, and those of
-the public ones in csrc/binding/schemas.cpp. Everything else passes names.
-
-Private ops are never stored, so they may change in any release. They return only tensors, as
-Inductor's C++ wrapper demands, with an empty one for a result that is absent.
+They have no autograd, so a compiled graph runs them without any Python. They are never stored, and
+may change in any release.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core import collectives
 from .._core.call import (
-    BATCH,
-    LAST,
-    SPLIT,
-    WHITEN,
-    BackwardCall,
+    GROUP,
+    ROW_STATISTICS_WIDTH,
+    ROWS,
+    STATISTICS_WIDTH,
+    Backward,
     Call,
-    Gradients,
-    Settings,
+    Form,
+    Result,
+    Spec,
+    State,
     Update,
-    UpdateCall,
-    optional,
-    present,
+    channels_of,
 )
-from .._core.packing import COMPLEX, NATIVE, Packings, Tensors, unpack
-from .._core.torch_private import process_group_named
-
-Arguments = Mapping[str, Any]
+from .._core.packing import Packing, Packings, unpack
 
 library = torch.library.Library("complexnorm", "FRAGMENT")
 
-# With a group's name, the op includes its collective.
-_SHARED = (
-    "Tensor? weight, Tensor? bias, Tensor? slope, float? negative_slope, bool batch_statistics, "
-    "float eps, int statistic, int pooling, int set_channels, int correction, int layout, "
-    "int channel_dim, str? group_name"
+OPERANDS = (
+    "Tensor[] input, Tensor[] weight, Tensor[] bias, Tensor[] slope, Tensor[] running_mean, "
+    "Tensor[] running_cov, int[] codes, float eps, float? negative_slope"
 )
-library.define(
-    f"_normalize(Tensor[] input, Tensor? running_mean, Tensor? running_cov, {_SHARED}) "
-    "-> (Tensor output, Tensor second_output, Tensor statistics)"
-)
-library.define(
-    "_normalize_backward(Tensor[] grad_output, Tensor[] input, bool input_is_output, "
-    f"Tensor statistics, bool[] output_mask, {_SHARED}) "
-    "-> (Tensor input, Tensor second_input, Tensor weight, Tensor bias, Tensor slope)"
-)
-library.define(
-    "_update_running_statistics(Tensor statistics, Tensor(a!)[] running_mean, "
-    "Tensor(b!)[] running_cov, Tensor(c!)[] counters, int mean_packing, int cov_packing, "
-    "float? momentum, Tensor? momentum_tensor, int correction, float eps) -> ()"
+UPDATE_SCHEMA = (
+    "(Tensor statistics, Tensor(a!)[] running_mean, Tensor(b!)[] running_cov, "
+    "Tensor(c!)[] counters, int mean_packing, int cov_packing, float? momentum, "
+    "Tensor? momentum_tensor, int correction, float eps) -> ()"
 )
 
-_ops = torch.ops.complexnorm
+
+def operands_of(call: Call) -> tuple[Any, ...]:
+    """List the values of OPERANDS. csrc/binding/codes.h has the same order."""
+    input, form, spec, state = call
+    running = ((), ()) if spec.batch_statistics else state[2:4]
+    pooling = spec.pooling, spec.set_channels, spec.statistic, spec.correction
+    codes = *form[:2], *pooling, int(spec.batch_statistics), *map(int, spec.packings)
+    slope = None if spec.negative_slope is None else float(spec.negative_slope)
+    return input, state.weight, state.bias, state.slope, *running, codes, float(spec.eps), slope
 
 
-def normalize(call: Call) -> Tensors:
-    """Takes state in native shapes, and sets `call.statistics`. So does `batch_norm`."""
-    first, second, call.statistics = _ops._normalize.default(
-        **_forward_arguments(call),
-        **_private_arguments(call.settings),
-        batch_statistics=call.settings.batch_statistics,
-    )
-    return (first, second)[: len(call.input)]
+def call_of(*operands: Any) -> Call:
+    """Invert `operands_of`."""
+    *tensors, codes, eps, negative_slope = operands
+    input, weight, bias, slope, mean, cov = map(tuple, tensors)
+    layout, channel_dim, pooling, members, statistic, correction, from_batch, *packings = codes
+    spec = Spec(eps, statistic, pooling, members, bool(from_batch), packings=Packings(*packings))
+    spec = spec._replace(correction=correction, negative_slope=negative_slope)
+    return Call(input, Form(layout, channel_dim), spec, State(weight, bias, mean, cov, (), slope))
 
 
-def batch_norm(call: Call) -> Tensors:
-    output, call.statistics = _ops.batch_norm.default(
-        **_forward_arguments(call), whiten=call.settings.statistic == WHITEN
-    )
-    return tuple(output)
+def empty_results(call: Call) -> list[Tensor]:
+    """Make tensors like a forward's output and its statistics, which have a row for each set."""
+    x, sets, width = call.input[0], channels_of(call.input, call.form), STATISTICS_WIDTH
+    if call.spec.pooling == ROWS:
+        sets, width = math.prod(x.shape[: call.form.channel_dim]), ROW_STATISTICS_WIDTH
+    elif call.spec.pooling == GROUP:
+        sets = x.shape[0] * (sets // call.spec.set_channels)
+    return [*map(torch.empty_like, call.input), x.new_empty((sets, width), dtype=torch.float64)]
 
 
-def normalize_backward(call: BackwardCall) -> Gradients:
-    first, second, weight, bias, slope = _ops._normalize_backward.default(
-        **_backward_arguments(call),
-        **_private_arguments(call.settings),
-        input_is_output=call.saved_is_output,
-        eps=float(call.settings.eps),
-    )
-    needs_input, needs_weight, needs_bias, needs_slope = call.needs
-    return Gradients(
-        input=(first, second)[: len(call.grad_output)] if needs_input else (),
-        weight=(weight,) if needs_weight else (),
-        bias=(bias,) if needs_bias else (),
-        slope=(slope,) if needs_slope else (),
-    )
+def fake_forward(*arguments: Any) -> list[Tensor]:
+    return empty_results(call_of(*arguments[:9]))
 
 
-def batch_norm_backward(call: BackwardCall) -> Gradients:
-    input, weight, bias, slope = _ops.batch_norm_backward.default(
-        **_backward_arguments(call), whiten=call.settings.statistic == WHITEN
-    )
-    return Gradients(
-        input=tuple(input), weight=present(weight), bias=present(bias), slope=present(slope)
-    )
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    input, weight, bias, slope = arguments[:4]
+    statistics, grad_output, needs = arguments[9:12]
+    sums = statistics.new_empty(statistics.shape[0], 6)
+    models = zip(needs, (input or grad_output, weight, bias, slope, [sums]), strict=True)
+    return [torch.empty_like(tensor) for need, each in models if need for tensor in each]
 
 
-def update_running_statistics(call: UpdateCall) -> None:
-    update, packings = call.update, call.packings or Packings()
+def define(name: str, schema: str, fake: Callable[..., Any] | None = None) -> Any:
+    """Declare an op that autograd passes by."""
+    library.define(name + schema)
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if fake is not None:
+        torch.library.register_fake(f"complexnorm::{name}", fake, lib=library)
+    return getattr(torch.ops.complexnorm, name).default
+
+
+_FORWARD = define("_forward", f"({OPERANDS}, Tensor? gathered) -> Tensor[]", fake_forward)
+_FORWARD_IN_PLACE = define(
+    "_forward_in_place", f"({OPERANDS.replace('[]', '(a!)[]', 1)}, Tensor? gathered) -> Tensor"
+)
+_MOMENTS = define("_moments", f"({OPERANDS}) -> Tensor")
+_REPLAY = define("_replay", f"({OPERANDS}, Tensor statistics) -> Tensor[]")
+_BACKWARD = define(
+    "_backward",
+    f"({OPERANDS}, Tensor statistics, Tensor[] grad_output, bool[] needs, bool from_output, "
+    "Tensor? all_sums) -> Tensor[]",
+    _fake_backward,
+)
+_TEST_INVERTIBILITY = define(
+    "_test_invertibility", f"({OPERANDS}, ScalarType dtype, int channels, Tensor(a!) flag) -> ()"
+)
+UPDATE = define("_update", UPDATE_SCHEMA, lambda *arguments: None)
+
+
+def _run(op: Any, call: Call, *arguments: Any) -> Any:
+    try:
+        return op(*operands_of(call), *arguments)
+    except RuntimeError as error:
+        if "complexnorm could not allocate" in str(error):  # the stable ABI loses its type
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
+
+
+def forward(call: Call) -> Result:
+    """Run the kernels, without the update and outside autograd."""
+    group, gathered = call.spec.process_group, None
+    if group is not None:
+        gathered = collectives.gather(_run(_MOMENTS, call), group).flatten(0, 1)
+    if call.spec.inplace:
+        return Result(call.input, _run(_FORWARD_IN_PLACE, call, gathered))
+    *output, statistics = _run(_FORWARD, call, gathered)
+    return Result(tuple(output), statistics)
+
+
+def replay(call: Call, statistics: Tensor) -> Sequence[Tensor]:
+    """Compute a forward's output again, from the statistics that it left."""
+    return _run(_REPLAY, call, statistics)  # type: ignore[no-any-return]
+
+
+def backward(backward: Backward) -> list[Tensor]:
+    call, statistics, grad_output, needs, from_output = backward
+
+    def run(needs: list[bool], all_sums: Tensor | None = None) -> list[Tensor]:
+        return _run(_BACKWARD, call, statistics, grad_output, needs, from_output, all_sums)  # type: ignore[no-any-return]
+
+    if call.spec.process_group is None:
+        return run([*needs, False])
+    *of_parameters, sums = run([False, *needs[1:], True])
+    collectives.add_up(sums, call.spec.process_group)
+    return (run([True] + 4 * [False], sums) if needs[0] else []) + of_parameters
+
+
+def is_invertible(call: Call) -> bool:
+    """Tell whether backward could recover the whitened samples from the output."""
+    x, channels = call.input[0], channels_of(call.input, call.form)
+    flag = torch.empty((), dtype=torch.bool, device=x.device)
+    # The input stays out of it, as it may be a subclass without memory.
+    _run(_TEST_INVERTIBILITY, call._replace(input=()), x.dtype, channels, flag)
+    return bool(flag)
+
+
+def update(op: Any, rule: Update, packings: Packings, state: State, statistics: Tensor) -> None:
+    """Move the running statistics by an op of UPDATE_SCHEMA. Within a backward it does nothing."""
+    (momentum, correction, eps), (_, _, mean_packing, cov_packing) = rule, packings
+    momenta = (None, momentum) if isinstance(momentum, Tensor) else (momentum, None)
     # Inductor cannot compile an op that writes to a complex tensor, or to a view of one.
-    by_copy = packings.running_mean == COMPLEX and torch.compiler.is_compiling()
-    mean = (unpack(call.running_mean, COMPLEX).clone(),) if by_copy else call.running_mean
-    _ops._update_running_statistics.default(
-        statistics=call.statistics,
-        running_mean=list(mean),
-        running_cov=list(call.running_cov),
-        counters=list(update.counters),
-        mean_packing=NATIVE if by_copy else packings.running_mean,
-        cov_packing=packings.running_cov,
-        momentum=update.momentum,
-        momentum_tensor=optional(update.momentum_tensor),
-        correction=update.correction,
-        eps=float(update.eps),
-    )
+    by_copy = mean_packing == Packing.COMPLEX and torch.compiler.is_compiling()
+    mean = (unpack(state.running_mean, mean_packing).clone(),) if by_copy else state.running_mean
+    codes = int(Packing.NATIVE if by_copy else mean_packing), int(cov_packing)
+    written = list(mean), list(state.running_cov), list(state.counters)
+    op(statistics, *written, *codes, *momenta, correction, float(eps))
     if by_copy:
-        call.running_mean[0].copy_(torch.view_as_complex(mean[0]))
-
-
-def has_public_op(settings: Settings) -> bool:
-    return (
-        settings.pooling == BATCH
-        and settings.statistic in (WHITEN, SPLIT)
-        and settings.process_group is None
-    )
-
-
-def _private_arguments(settings: Settings) -> dict[str, Any]:
-    group = settings.process_group
-    return {
-        "statistic": settings.statistic,
-        "pooling": settings.pooling,
-        "set_channels": settings.set_channels,
-        "group_name": None if group is None else group.group_name,
-    }
-
-
-def _shared_arguments(call: Call | BackwardCall) -> dict[str, Any]:
-    settings = call.settings
-    slope = settings.negative_slope
-    return {
-        "weight": optional(call.weight),
-        "bias": optional(call.bias),
-        "slope": optional(call.slope),
-        "negative_slope": None if slope is None else float(slope),
-        "correction": settings.correction,
-        "layout": settings.layout,
-        "channel_dim": settings.channel_dim,
-    }
-
-
-def _forward_arguments(call: Call) -> dict[str, Any]:
-    return {
-        **_shared_arguments(call),
-        "input": list(call.input),
-        "running_mean": optional(call.running_mean),
-        "running_cov": optional(call.running_cov),
-        "eps": float(call.settings.eps),
-    }
-
-
-def _backward_arguments(call: BackwardCall) -> dict[str, Any]:
-    return {
-        **_shared_arguments(call),
-        "grad_output": list(call.grad_output),
-        "input": list(call.saved),
-        "statistics": call.statistics,
-        "output_mask": list(call.needs),
-        "batch_statistics": call.settings.batch_statistics,
-    }
-
-
-# The way back, for the ops' implementations.
-
-
-def call_of(arguments: Arguments) -> Call:
-    return Call(
-        **_shared_fields(arguments),
-        input=_checked_samples("input", arguments),
-        running_mean=present(arguments["running_mean"]),
-        running_cov=present(arguments["running_cov"]),
-    )
-
-
-def backward_call_of(arguments: Arguments) -> BackwardCall:
-    needs = tuple(arguments["output_mask"])
-    if len(needs) != 4:
-        raise ValueError(f"complexnorm: output_mask must have 4 entries, got {len(needs)}")
-    return BackwardCall(
-        **_shared_fields(arguments),
-        grad_output=_checked_samples("grad_output", arguments),
-        saved=tuple(arguments["input"]),
-        saved_is_output=arguments.get("input_is_output", False),
-        statistics=arguments["statistics"],
-        needs=needs,
-    )
-
-
-def update_call_of(arguments: Arguments) -> UpdateCall:
-    return UpdateCall(
-        statistics=arguments["statistics"],
-        running_mean=tuple(arguments["running_mean"]),
-        running_cov=tuple(arguments["running_cov"]),
-        packings=Packings(
-            running_mean=arguments["mean_packing"], running_cov=arguments["cov_packing"]
-        ),
-        update=Update(
-            momentum=arguments["momentum"],
-            momentum_tensor=present(arguments["momentum_tensor"]),
-            counters=tuple(arguments["counters"]),
-            correction=arguments["correction"],
-            eps=arguments["eps"],
-        ),
-    )
-
-
-def _checked_samples(name: str, arguments: Arguments) -> Tensors:
-    """Checks enough to allocate the results. The binding checks the rest."""
-    tensors, axis = tuple(arguments[name]), arguments["channel_dim"]
-    if len(tensors) not in (1, 2):
-        raise ValueError(f"complexnorm: {name} must hold one or two tensors, got {len(tensors)}")
-    ndim = tensors[0].ndim - (arguments["layout"] == LAST)
-    if not -ndim <= axis < ndim:
-        raise ValueError(
-            f"complexnorm: channel_dim must be one of {name}'s {ndim} axes, got {axis}"
-        )
-    return tensors
-
-
-def _shared_fields(arguments: Arguments) -> dict[str, Any]:
-    """The public ops lack some of these arguments."""
-    group_name = arguments.get("group_name")
-    settings = Settings(
-        layout=arguments["layout"],
-        channel_dim=arguments["channel_dim"],
-        batch_statistics=arguments.get("batch_statistics", arguments.get("running_mean") is None),
-        eps=arguments.get("eps", 0.0),
-        statistic=arguments.get("statistic", WHITEN if arguments.get("whiten") else SPLIT),
-        pooling=arguments.get("pooling", BATCH),
-        set_channels=arguments.get("set_channels", 1),
-        correction=arguments["correction"],
-        negative_slope=arguments["negative_slope"],
-        process_group=None if group_name is None else process_group_named(group_name),
-    )
-    learned = {name: present(arguments[name]) for name in ("weight", "bias", "slope")}
-    return {"settings": settings, **learned}
-
-
-def results_of_normalize(output: Tensors, statistics: Tensor) -> Tensors:
-    return output[0], _or_empty(output[1:], statistics), statistics
-
-
-def results_of_normalize_backward(gradients: Gradients, statistics: Tensor) -> Tensors:
-    results = (
-        gradients.input,
-        gradients.input[1:],
-        gradients.weight,
-        gradients.bias,
-        gradients.slope,
-    )
-    return tuple(_or_empty(tensors, statistics) for tensors in results)
-
-
-def results_of_batch_norm_backward(gradients: Gradients) -> tuple[Any, ...]:
-    parameters = map(optional, (gradients.weight, gradients.bias, gradients.slope))
-    return list(gradients.input), *parameters
-
-
-def _or_empty(tensors: Tensors, like: Tensor) -> Tensor:
-    return tensors[0] if tensors else like.new_empty(0)
+        state.running_mean[0].copy_(torch.view_as_complex(mean[0]))

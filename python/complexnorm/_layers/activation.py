@@ -5,15 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._core.call import Call, Settings
-from .._core.checks import Input
+from .._core.call import Form, Spec, State
+from .._core.input import Input, as_input, check_input, shaped_like
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
-from .._libraries.constructors import Device
 from .._reference.forms import join_parts, split_parts
-from .._routes.inplace import PLAIN_RELU
-from .._routes.normalize import run_in_steps
-from .base import ComplexNorm, real_dtype
+from .._routes import inplace
+from .._routes.checked import checked_call
+from .base import ComplexNorm
 
 Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 
@@ -21,7 +20,7 @@ Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
 _FUSABLE = (nn.ReLU.forward, nn.LeakyReLU.forward, nn.PReLU.forward)
 
 
-def check_activation(activation: object, channels: int, inplace: bool) -> None:
+def check_activation(activation: object, channels: int, in_place: bool) -> None:
     if getattr(type(activation), "forward", None) not in _FUSABLE:
         raise TypeError(
             f"activation must be None, nn.ReLU(), nn.LeakyReLU() or nn.PReLU(), got {activation!r}"
@@ -32,16 +31,8 @@ def check_activation(activation: object, channels: int, inplace: bool) -> None:
                 f"activation must have 1 or {channels} slopes, one for each complex channel, got "
                 f"{activation.num_parameters}"
             )
-    elif inplace and getattr(activation, "negative_slope", 0) == 0:
-        raise ValueError(PLAIN_RELU)
-
-
-def placed_with_state(
-    activation: Activation | None, device: Device, dtype: torch.dtype | None
-) -> Activation | None:
-    if activation is not None and (device is not None or dtype is not None):
-        activation.to(device=device, dtype=dtype and real_dtype(dtype))
-    return activation
+    elif in_place and getattr(activation, "negative_slope", 0) == 0:
+        raise ValueError(inplace.WITH_RELU)
 
 
 class ActivatedNorm(ComplexNorm):
@@ -49,40 +40,32 @@ class ActivatedNorm(ComplexNorm):
 
     activation: Activation | None
 
-    def _run(self, call: Call) -> Input:
-        """The activation is looked at in every call, as it may have been changed or replaced."""
+    def _run(self, input: Input, form: Form, spec: Spec, state: State) -> Input:
+        """Run a call with the activation, which may have been changed since the last one."""
         activation = self._modules.get("activation")  # getattr is ten times slower for a module
         if activation is None and (activation := self.activation) is None:
-            return self._compute(call)
+            return self._compute(input, form, spec, state)
         if isinstance(activation, nn.Module) and not (
             type(activation).forward in _FUSABLE and call_is_only_forward(activation)
         ):
-
-            def both(call: Call) -> Tensors:
-                y = self._compute(call)
-                return call_activation(
-                    activation, y if isinstance(y, tuple) else (y,), call.settings
-                )
-
-            return run_in_steps(call, both)
-        check_activation(activation, self._channels(), call.settings.inplace)
+            call = checked_call(input, form, spec, state)
+            source = inplace.out_of_place(call)
+            y = call_activation(activation, self._compute(as_input(source[0]), *source[1:]), form)
+            return shaped_like(inplace.deliver(call, y), input)
+        check_activation(activation, self._channels(), spec.inplace)
         if isinstance(activation, nn.PReLU):
-            call.slope = (activation.weight,)
-        elif isinstance(activation, nn.LeakyReLU):
-            call.settings.negative_slope = activation.negative_slope
-        else:
-            call.settings.negative_slope = 0.0
-        return self._compute(call)
+            return self._compute(input, form, spec, state._replace(slope=(activation.weight,)))
+        slope = activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
+        return self._compute(input, form, spec._replace(negative_slope=slope), state)
 
 
-def call_activation(
-    activation: Callable[[Tensor], Tensor], output: Tensors, settings: Settings
-) -> Tensors:
-    """Once, on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
-    re, im = split_parts(output, settings)
-    x = torch.stack((re, im), -1).movedim(settings.channel_dim, 1)
+def call_activation(activation: Callable[[Tensor], Tensor], input: Input, form: Form) -> Tensors:
+    """Call it on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
+    output, form = check_input(input, form)
+    re, im = split_parts(output, form)
+    x = torch.stack((re, im), -1).movedim(form.channel_dim, 1)
     # Unlike the kernels, torch's PReLU takes only input of its own dtype.
     dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
-    y = activation(x.to(dtype)).to(x.dtype).movedim(1, settings.channel_dim)
+    y = activation(x.to(dtype)).to(x.dtype).movedim(1, form.channel_dim)
     pair = torch.empty_like(re).copy_(y[..., 0]), torch.empty_like(im).copy_(y[..., 1])
-    return join_parts(pair, output, settings)
+    return join_parts(pair, output, form)

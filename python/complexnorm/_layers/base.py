@@ -5,11 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from .._core.call import Call
-from .._core.checks import Input, is_distributed
-from .._core.packing import Tensors
+from .._core.call import Form, Spec, State
+from .._core.containers import is_distributed
+from .._core.input import Input
+from .._libraries.table import Kind
 from .._recompute import release
+from .._routes.normalize import normalize
 
 _Self = TypeVar("_Self", bound="ComplexNorm")
 
@@ -29,21 +32,20 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(real_dtype(dtype), torch.float32)
 
 
-def widen_statistics(module: nn.Module) -> bool:
-    """Make the module's own 16-bit buffers float32, and return whether it had any.
+def widen_statistics(module: nn.Module) -> None:
+    """Make the module's own 16-bit buffers float32.
 
     `_apply` keeps them from becoming 16-bit, but assignment, checkpoints and FSDP get round that.
     """
-    buffers, widened = module._buffers, False
+    buffers = module._buffers
     for name, buffer in buffers.items():
         if buffer is not None and buffer.dtype in _WIDER:
             with torch.inference_mode(False):  # or it could never be loaded into again
-                buffers[name], widened = buffer.to(_WIDER[buffer.dtype]), True
-    return widened
+                buffers[name] = buffer.to(_WIDER[buffer.dtype])
 
 
 def check_dtype(dtype: torch.dtype | None) -> torch.dtype:
-    """Of a layer's state."""
+    """Check the constructor's dtype. None means torch's default."""
     if dtype is None:
         return torch.get_default_dtype()
     if not (isinstance(dtype, torch.dtype) and real_dtype(dtype).is_floating_point):
@@ -75,21 +77,34 @@ class ComplexNorm(nn.Module):
 
     _recomputes = False  # `convert` sets it
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse the options that only other kinds of norm have, which this one would ignore."""
+        if name == "activation" and value is not None and self._kind() in ("layer", "rms"):
+            raise ValueError("a layer or RMS norm takes no activation. Put the module after it.")
+        if name == "inplace" and value and self._kind() != "batch":
+            raise ValueError("inplace must be False: only a batch norm can work in place")
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if vars(self).pop("_fusion", None) is not None:  # how an earlier release saved memory
             self._recomputes = True
 
-    def _compute(self, call: Call) -> Input:
+    def _compute(self, input: Input, form: Form, spec: Spec, state: State) -> Input:
         """Run a call. While `convert` runs its example, an audit takes this method's place."""
-        return release.normalize(call, self._recomputes)
+        if not is_dynamo_compiling() and (self._recomputes or release.pending):
+            return release.normalize(input, form, spec, state, self._recomputes)
+        return normalize(input, form, spec, state)
 
-    def _channels(self) -> int:
-        """Complex ones. In a layer or RMS norm, they are the values of a row."""
+    def _kind(self) -> Kind:
         raise NotImplementedError
 
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        """The call that the layer makes in its present mode, without an activation."""
+    def _channels(self) -> int:
+        """Count the complex channels. In a layer or RMS norm, they are the values of a row."""
+        raise NotImplementedError
+
+    def _describe(self) -> tuple[Spec, State]:
+        """Say what the layer computes in its present mode, apart from an activation."""
         raise NotImplementedError
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:

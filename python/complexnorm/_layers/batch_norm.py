@@ -5,29 +5,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.types import Device
 
-from .._core.call import Call, Settings, Update, statistic_for
-from .._core.checks import (
-    Input,
-    check_channels,
-    check_count,
-    check_eps,
-    check_form,
-    check_integer,
-    check_layout,
-    check_momentum,
-    check_ndim,
-)
+from .._core.call import Form, Spec, State, present, statistic_for
+from .._core.checks import check_can_freeze, check_count, check_layout, check_momentum
 from .._core.collectives import GroupHandle
-from .._core.packing import Tensors
-from .activation import Activation, check_activation, placed_with_state
+from .._core.input import Input
+from .activation import Activation
 from .base import assign, check_dtype, identity, statistics_dtype, widen_statistics
 from .fx import find_proxy, record_call
-from .native import NativeNorm
-from .tracking import TrackingNorm
+from .native import ChannelNorm, Options
+from .tracking import TrackingNorm, batch_norm_spec
 
 
-class ComplexBatchNorm(NativeNorm, TrackingNorm):
+class ComplexBatchNorm(ChannelNorm, TrackingNorm):
     """Whitens each complex channel, then applies a learned 2x2 weight, a bias and an activation.
 
     The input is a complex tensor ``(N, C, ...)``, a tuple ``(re, im)`` of that shape, or a real
@@ -69,7 +60,7 @@ class ComplexBatchNorm(NativeNorm, TrackingNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         whiten: bool = True,
@@ -83,31 +74,19 @@ class ComplexBatchNorm(NativeNorm, TrackingNorm):
     ) -> None:
         super().__init__()
         self.num_features = check_count("num_features", num_features)
-        check_eps(eps)
         if momentum is not None:
             check_momentum(momentum)
-        check_layout(layout)
-        check_integer("channel_dim", channel_dim)
-        if activation is not None:
-            check_activation(activation, num_features, inplace)
-        self.eps = eps
+        check_can_freeze(track_running_stats or not use_global_stats)
         self.momentum = momentum
-        self.affine = affine
         self.track_running_stats = track_running_stats
-        self.whiten = bool(whiten)
-        self.circular = bool(circular)
-        self.layout = layout
-        self.channel_dim = int(channel_dim)
         self.inplace = inplace
         self.use_global_stats = use_global_stats
-        learned = {"weight": affine, "bias": affine and bias}
-        self._create_parameters((self.num_features,), learned, device, dtype)
+        options = Options(bias, whiten, circular, layout, channel_dim, activation)
+        self._set_up(eps, affine, options, device, dtype)
         self._create_buffers(device, check_dtype(dtype))
-        self._check_can_freeze(track_running_stats)
-        self.activation = placed_with_state(activation, device, dtype)
         self.reset_parameters()
 
-    def _create_buffers(self, device: torch.device | str | int | None, dtype: torch.dtype) -> None:
+    def _create_buffers(self, device: Device, dtype: torch.dtype) -> None:
         c = self.num_features
         buffers = {
             "running_mean": torch.empty((c, 2), device=device, dtype=statistics_dtype(dtype)),
@@ -131,63 +110,26 @@ class ComplexBatchNorm(NativeNorm, TrackingNorm):
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
-        channel_dim, ranks = self.channel_dim, self._ranks
-        tensors, layout, ndim = check_form(input, self.layout)
-        if ranks is not None:
-            check_ndim(ndim, ranks)
-        check_channels(tensors, layout, ndim, channel_dim, self.num_features, "num_features")
-        return self._run(self._describe(tensors, layout, channel_dim % ndim))
+        form = Form(check_layout(self.layout), self.channel_dim, self.num_features, self._ranks)
+        spec, state = self._describe()
+        return self._run(input, form, spec, state)
 
     _forward = forward
 
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        weight, bias, mean, cov, counter = self._state()
-        tracks = mean is not None and cov is not None
-        learning = self.training
-        if self.use_global_stats:
-            self._check_can_freeze(tracks)
-            learning = False
-        settings = Settings(
-            layout=layout,
-            channel_dim=channel_dim,
-            batch_statistics=learning or not tracks,
-            eps=check_eps(self.eps),
-            statistic=statistic_for(self.whiten, self.circular),
-            inplace=self.inplace,
-        )
-        call = Call(input, settings)
-        if weight is not None:
-            call.weight = (weight,)
-        if bias is not None:
-            call.bias = (bias,)
-        if learning:
-            settings.process_group = self._group_to_sync_with()
-            if tracks and self.track_running_stats:
-                call.update = Update(self.momentum, () if counter is None else (counter,))
-                if widen_statistics(self):
-                    mean, cov = self.running_mean, self.running_cov
-        if mean is not None and cov is not None:
-            call.running_mean, call.running_cov = (mean,), (cov,)
-        return call
-
-    def _state(self) -> tuple[Tensor | None, ...]:
-        parameters, buffers = self._parameters, self._buffers
+    def _describe(self) -> tuple[Spec, State]:
+        frozen = self.use_global_stats
+        if self.training and not frozen:
+            widen_statistics(self)
         try:
-            return (
-                parameters["weight"],
-                parameters["bias"],
-                buffers["running_mean"],
-                buffers["running_cov"],
-                buffers["num_batches_tracked"],
-            )
+            p, b = self._parameters, self._buffers
+            weight, bias, mean, cov = p["weight"], p["bias"], b["running_mean"], b["running_cov"]
+            counter = b["num_batches_tracked"]
         except KeyError:  # one is parametrised, say, which leaves the ten times slower getattr
-            return (
-                self.weight,
-                self.bias,
-                self.running_mean,
-                self.running_cov,
-                self.num_batches_tracked,
-            )
+            weight, bias, mean, cov = self.weight, self.bias, self.running_mean, self.running_cov
+            counter = self.num_batches_tracked
+        state = State(present(weight), present(bias), present(mean), present(cov), present(counter))
+        statistic = statistic_for(self.whiten, self.circular)
+        return batch_norm_spec(self, state, statistic, frozen, self.inplace), state
 
     def extra_repr(self) -> str:
         return self._repr_of(
@@ -224,7 +166,7 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
     """:class:`ComplexBatchNorm` with batch statistics pooled over a process group.
 
     It takes the same arguments, and ``process_group``, where None is the default group. It
-    communicates only while it trains, and without torch.distributed it is the plain layer.
+    communicates only while it trains, and without torch.distributed it is the ordinary layer.
     """
 
     # Not *args: nn.utils.skip_init looks for `device` in the signature.
@@ -235,7 +177,7 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         process_group: dist.ProcessGroup | None = None,
@@ -255,4 +197,9 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
         self._sync = GroupHandle(group)
 
 
-PLAIN_LAYERS = (ComplexBatchNorm, ComplexBatchNorm1d, ComplexBatchNorm2d, ComplexBatchNorm3d)
+UNSYNCHRONISED_LAYERS = (
+    ComplexBatchNorm,
+    ComplexBatchNorm1d,
+    ComplexBatchNorm2d,
+    ComplexBatchNorm3d,
+)

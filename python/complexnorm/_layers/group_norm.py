@@ -4,62 +4,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
-from .._core.call import Call
-from .._core.checks import (
+from .._core.call import GROUP, Form, Spec, State, count_samples
+from .._core.checks import check_batch_axis, check_count, check_eps, check_groups, check_layout
+from .._core.input import (
     Input,
+    as_input,
     check_channels,
-    check_count,
-    check_eps,
-    check_form,
-    check_groups,
-    check_integer,
-    check_layout,
+    check_group_sizes,
     check_ndim,
+    check_parts,
+    shaped_like,
 )
 from .._core.packing import Tensors
-from .._libraries.constructors import Device
-from .._routes.per_sample import check_group_sizes, count_values, group_settings
-from .activation import ActivatedNorm, Activation, check_activation, placed_with_state
+from .activation import Activation
 from .fx import find_proxy, record_call
-from .native import NativeNorm
+from .native import ChannelNorm, Options
 
 
-class GroupedNorm(NativeNorm, ActivatedNorm):
+class GroupedNorm(ChannelNorm):
     """It normalises groups of adjacent channels, in each entry of the batch apart."""
 
     _replaces = ("group", "instance")
     _batched_ndim: int | None = None  # if set, input with one axis less is a single entry
-
-    def _set_up(
-        self,
-        eps: float,
-        affine: bool,
-        device: Device,
-        dtype: torch.dtype | None,
-        *,
-        bias: bool,
-        whiten: bool,
-        circular: bool,
-        layout: str | None,
-        channel_dim: int,
-        activation: Activation | None,
-    ) -> None:
-        check_layout(layout)
-        check_integer("channel_dim", channel_dim)
-        if activation is not None:
-            check_activation(activation, self._channels(), inplace=False)
-        self.eps = check_eps(eps)
-        self.affine = affine
-        self.whiten = bool(whiten)
-        self.circular = bool(circular)
-        self.layout = layout
-        self.channel_dim = int(channel_dim)
-        learned = {"weight": affine, "bias": affine and bias}
-        self._create_parameters((self._channels(),), learned, device, dtype)
-        self._describe((), 0, self.channel_dim)  # which checks the remaining settings
-        self.activation = placed_with_state(activation, device, dtype)
-        self.reset_parameters()
 
     def _channels_per_group(self) -> int:
         raise NotImplementedError
@@ -71,29 +39,21 @@ class GroupedNorm(NativeNorm, ActivatedNorm):
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
-        tensors, layout, ndim = check_form(input, self.layout)
-        batched = self._batched_ndim
-        if batched is None or ndim == batched:
-            return self._run(self._checked_call(tensors, layout, ndim))
-        check_ndim(ndim, (batched - 1, batched))
-        if self.channel_dim % batched:  # so that an error shows the caller's own shape
-            check_channels(tensors, layout, ndim, self.channel_dim % batched - 1, self._channels())
-        entry = tuple([part.unsqueeze(0) for part in tensors])
-        y = self._run(self._checked_call(entry, layout, batched))
-        return y.squeeze(0) if isinstance(y, Tensor) else (y[0].squeeze(0), y[1].squeeze(0))
+        parts, layout, ndim = check_parts(input, check_layout(self.layout))
+        form, batched = Form(layout, self.channel_dim, self._channels()), self._batched_ndim
+        if batched is not None and ndim != batched:
+            check_ndim(ndim, (batched - 1, batched))
+            if axis := self.channel_dim % batched:  # so that an error shows the caller's own shape
+                check_channels(parts, Form(layout, axis - 1), form.channels)
+            parts = tuple([part.unsqueeze(0) for part in parts])
+        self._check_sizes(parts, layout)
+        return shaped_like(self._run(as_input(parts), form, *self._describe()), input)
 
     _forward = forward
 
-    def _checked_call(self, input: Tensors, layout: int, ndim: int) -> Call:
-        check_channels(input, layout, ndim, self.channel_dim, self._channels())
-        call = self._describe(input, layout, self.channel_dim % ndim)
-        self._check_sizes(input, layout)
-        return call
-
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        members = self._channels_per_group()
-        settings = group_settings(layout, channel_dim, self.eps, self._statistic(), members)
-        return Call(input, settings, weight=self._parameter("weight"), bias=self._parameter("bias"))
+    def _describe(self) -> tuple[Spec, State]:
+        spec = Spec(check_eps(self.eps), self._statistic(), GROUP, self._channels_per_group())
+        return spec, self._affine_state()
 
     def _repr_after(self, sizes: str) -> str:
         return self._repr_of(
@@ -131,18 +91,11 @@ class ComplexGroupNorm(GroupedNorm):
         super().__init__()
         self.num_groups = check_count("num_groups", num_groups)
         self.num_channels = check_count("num_channels", num_channels)
-        self._set_up(
-            eps,
-            affine,
-            device,
-            dtype,
-            bias=bias,
-            whiten=whiten,
-            circular=circular,
-            layout=layout,
-            channel_dim=channel_dim,
-            activation=activation,
-        )
+        check_groups(num_groups, num_channels)
+        check_batch_axis(channel_dim)
+        options = Options(bias, whiten, circular, layout, channel_dim, activation)
+        self._set_up(eps, affine, options, device, dtype)
+        self.reset_parameters()
 
     def _channels(self) -> int:
         return self.num_channels
@@ -181,18 +134,10 @@ class ComplexInstanceNorm(GroupedNorm):
     ) -> None:
         super().__init__()
         self.num_features = check_count("num_features", num_features)
-        self._set_up(
-            eps,
-            affine,
-            device,
-            dtype,
-            bias=bias,
-            whiten=whiten,
-            circular=circular,
-            layout=layout,
-            channel_dim=channel_dim,
-            activation=activation,
-        )
+        check_batch_axis(channel_dim)
+        options = Options(bias, whiten, circular, layout, channel_dim, activation)
+        self._set_up(eps, affine, options, device, dtype)
+        self.reset_parameters()
 
     def _channels(self) -> int:
         return self.num_features
@@ -201,7 +146,7 @@ class ComplexInstanceNorm(GroupedNorm):
         return 1
 
     def _check_sizes(self, input: Tensors, layout: int) -> None:
-        if count_values(input, layout) == input[0].shape[0] * self.num_features > 0:
+        if count_samples(input, layout) == sum(input[0].shape[:1]) * self.num_features > 0:
             raise ValueError(
                 f"Expected more than 1 spatial element, got input of shape {tuple(input[0].shape)}"
             )

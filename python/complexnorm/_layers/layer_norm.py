@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
-from .._core.call import RMS, Call
-from .._core.checks import Input, check_eps, check_layout, check_normalized_shape
-from .._core.packing import Tensors
-from .._libraries.constructors import Device
-from .._routes.per_sample import normalize_rows, row_call, row_settings
+from .._core.call import RMS, ROWS, Form, Spec, State
+from .._core.checks import check_eps, check_layout, check_normalized_shape
+from .._core.input import Input
 from .fx import find_proxy, record_call
 from .native import NativeNorm
 
@@ -38,19 +37,17 @@ class RowNorm(NativeNorm):
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
-        return normalize_rows(
-            input, self.layout, self.normalized_shape, self._describe, self._compute
-        )
+        form = Form(check_layout(self.layout), -1, None, None, self.normalized_shape)
+        spec, state = self._describe()
+        return self._compute(input, form, spec, state)
 
     _forward = forward
 
     def _channels(self) -> int:
         return math.prod(self.normalized_shape)
 
-    def _describe(self, input: Tensors, layout: int, channel_dim: int) -> Call:
-        weight, bias = self._parameter("weight"), self._parameter("bias")
-        settings = row_settings(layout, channel_dim, self.eps, self._statistic())
-        return row_call(input, settings, self.normalized_shape, weight, bias)
+    def _describe(self) -> tuple[Spec, State]:
+        return Spec(check_eps(self.eps), self._statistic(), ROWS), self._affine_state()
 
 
 class ComplexLayerNorm(RowNorm):

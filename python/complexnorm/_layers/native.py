@@ -1,17 +1,29 @@
 """What the native layers have in common: their parameters, and the format of their state."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from .._core.call import SPLIT, WHITEN, statistic_for
-from .._core.packing import Tensors
+from .._core.call import SPLIT, WHITEN, State, present, statistic_for
+from .._core.checks import check_eps, check_integer, check_layout
 from .._libraries.checkpoints import foreign_checkpoint_error
-from .._libraries.constructors import Device
 from .._libraries.table import Kind
+from .activation import ActivatedNorm, Activation, check_activation
 from .base import ComplexNorm, assign, check_dtype, identity, real_dtype
+
+
+class Options(NamedTuple):
+    """The keyword arguments that batch, group and instance norm share."""
+
+    bias: bool
+    whiten: bool
+    circular: bool
+    layout: str | None
+    channel_dim: int
+    activation: Activation | None
 
 
 class NativeNorm(ComplexNorm):
@@ -23,6 +35,9 @@ class NativeNorm(ComplexNorm):
     whiten: bool
     circular: bool
 
+    def _kind(self) -> Kind:
+        return self._replaces[0]
+
     def _statistic(self) -> int:
         return statistic_for(self.whiten, self.circular)
 
@@ -33,7 +48,7 @@ class NativeNorm(ComplexNorm):
         device: Device,
         dtype: torch.dtype | None,
     ) -> None:
-        """`wanted` says of the weight and the bias whether they are learned, or else None."""
+        """Register the weight and the bias: as None, unless they are `wanted`."""
         real = real_dtype(check_dtype(dtype))
         entries = {"weight": {WHITEN: (2, 2), SPLIT: (2,)}.get(self._statistic(), ()), "bias": (2,)}
         for name, is_learned in wanted.items():
@@ -47,12 +62,11 @@ class NativeNorm(ComplexNorm):
         assign(self.weight, gains.get(self._statistic(), 1.0))
         assign(getattr(self, "bias", None), 0)
 
-    def _parameter(self, name: str) -> Tensors:
-        try:
-            parameter = self._parameters[name]
-        except KeyError:  # it is parametrised, say, which leaves the ten times slower getattr
-            parameter = getattr(self, name, None)
-        return () if parameter is None else (parameter,)
+    def _affine_state(self) -> State:
+        parameters = self._parameters  # getattr is ten times slower
+        if "weight" in parameters and ("bias" in parameters or self._kind() == "rms"):
+            return State(present(parameters["weight"]), present(parameters.get("bias")))
+        return State(present(self.weight), present(getattr(self, "bias", None)))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -72,9 +86,28 @@ class NativeNorm(ComplexNorm):
             rest[-1].append(error)  # load_state_dict raises these, strict or not
 
     def _repr_of(self, sizes: str, always: tuple[str, ...], **defaults: object) -> str:
-        """The settings in `always`, and those that differ from their `defaults`."""
+        """List the settings in `always`, and those that differ from their `defaults`."""
         changed = [name for name, default in defaults.items() if getattr(self, name) != default]
         settings = [f"{name}={getattr(self, name)!r}" for name in (*always, *changed)]
         if self.weight is not None and getattr(self, "bias", True) is None:
             settings.append("bias=False")
         return ", ".join([sizes, *settings])
+
+
+class ChannelNorm(NativeNorm, ActivatedNorm):
+    """It has parameters for each index of a channel axis."""
+
+    def _set_up(
+        self, eps: float, affine: bool, options: Options, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        check_layout(options.layout)
+        self.eps, self.affine, self.layout = check_eps(eps), affine, options.layout
+        self.whiten, self.circular = bool(options.whiten), bool(options.circular)
+        self.channel_dim = check_integer("channel_dim", options.channel_dim)
+        learned = {"weight": affine, "bias": affine and options.bias}
+        self._create_parameters((self._channels(),), learned, device, dtype)
+        if (activation := options.activation) is not None:
+            check_activation(activation, self._channels(), getattr(self, "inplace", False))
+            if device is not None or dtype is not None:
+                activation.to(device=device, dtype=dtype and real_dtype(dtype))
+        self.activation = activation

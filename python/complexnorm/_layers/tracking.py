@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from .._core.call import BATCH, Spec, State, Update
+from .._core.checks import check_can_freeze, check_eps
 from .._core.collectives import GroupHandle
+from .._core.packing import NATIVE, Packings
 from .._libraries.state_formats import COUNTER
+from .._libraries.table import Conventions
 from .activation import ActivatedNorm
 from .base import widen_statistics
 
@@ -45,12 +48,27 @@ class TrackingNorm(ActivatedNorm):
         if counter is not None and counter.is_meta and loaded:
             self._buffers[COUNTER] = torch.zeros_like(counter, device=loaded[0].device)
 
-    def _check_can_freeze(self, has_statistics: bool) -> None:
-        if self.use_global_stats and not has_statistics:
-            raise ValueError(
-                "use_global_stats=True needs running statistics, got track_running_stats=False"
-            )
 
-    def _group_to_sync_with(self) -> dist.ProcessGroup | None:
-        """The ranks to pool batch statistics with in a training call, if any."""
-        return None if self._sync is None else self._sync.group_to_sync_with()
+def batch_norm_spec(
+    norm: Any,
+    state: State,
+    statistic: int,
+    frozen: bool = False,
+    inplace: bool = False,
+    packings: Packings = NATIVE,
+    conventions: Conventions = Conventions(),  # noqa: B008
+) -> Spec:
+    """Choose the statistics and their update as torch does, by the mode and settings of `norm`."""
+    eps, has_statistics = check_eps(norm.eps), bool(state.running_mean and state.running_cov)
+    unbiased, running_unbiased, eps_in_running, eps_in_eval = conventions
+    if frozen:
+        check_can_freeze(has_statistics)
+    update = group = None
+    learns = norm.training and not frozen
+    if learns and norm._sync is not None:
+        group = norm._sync.group_to_sync_with()
+    if learns and has_statistics and norm.track_running_stats:
+        update = Update(norm.momentum, int(running_unbiased), eps if eps_in_running else 0.0)
+    from_batch = learns or not has_statistics
+    eps = eps if from_batch or eps_in_eval else 0.0
+    return Spec(eps, statistic, BATCH, 1, from_batch, update, group, inplace, packings, +unbiased)

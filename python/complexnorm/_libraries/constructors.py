@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.types import Device
 
 from .._core.checks import check_count, check_groups, check_integer, check_normalized_shape
-
-Device = torch.device | str | int | None
 
 
 class Configuration(NamedTuple):

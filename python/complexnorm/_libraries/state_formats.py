@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-from .._core import packing
-from .._core.packing import Packings
+from .._core.packing import Packing, Packings
 
 Role = Literal["weight", "bias", "mean", "cov", "counter"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -24,7 +23,7 @@ class Field(NamedTuple):
 
     @property
     def is_complex(self) -> bool:
-        return self.packing == packing.COMPLEX
+        return self.packing == Packing.COMPLEX
 
     def fits(self, tensor: Tensor, channels: int) -> bool:
         return tensor.shape == self.shape(channels) and tensor.is_complex() == self.is_complex
@@ -39,7 +38,7 @@ class StateFormat:
             (role, fields[role].entries if role in fields else ()) for role in ROLES
         ]
         packings = {role: field.packing for role, field in fields.items()}
-        self.packings = Packings(*(packings.get(role, packing.NATIVE) for role in ROLES[:4]))
+        self.packings = Packings(*(packings.get(role, Packing.NATIVE) for role in ROLES[:4]))
 
     def only(self, *roles: Role) -> "StateFormat":
         return StateFormat({role: self.fields[role] for role in roles})
@@ -56,13 +55,13 @@ class StateFormat:
         return None
 
 
-def _one(name: str, shape: Callable[[int], tuple[int, ...]], packed: int = packing.NATIVE) -> Field:
+def _one(name: str, shape: Callable[[int], tuple[int, ...]], packed: int = Packing.NATIVE) -> Field:
     return Field((name,), (name,), shape, packed)
 
 
 def _separate(names: str, entries: str | None = None) -> Field:
     return Field(
-        tuple(names.split()), tuple((entries or names).split()), lambda c: (c,), packing.SEPARATE
+        tuple(names.split()), tuple((entries or names).split()), lambda c: (c,), Packing.SEPARATE
     )
 
 
@@ -88,38 +87,38 @@ SEPARATE = StateFormat(
 )
 THREE_COLUMNS = StateFormat(
     {
-        "weight": _one("weight", lambda c: (c, 3), packing.COLUMNS),
+        "weight": _one("weight", lambda c: (c, 3), Packing.COLUMNS),
         "bias": _one("bias", lambda c: (c, 2)),
-        "mean": _one("running_mean", lambda c: (c,), packing.COMPLEX),
-        "cov": _one("running_covar", lambda c: (c, 3), packing.COLUMNS),
+        "mean": _one("running_mean", lambda c: (c,), Packing.COMPLEX),
+        "cov": _one("running_covar", lambda c: (c, 3), Packing.COLUMNS),
         "counter": _COUNTER,
     }
 )
 COMPLEX_VECTORS = StateFormat(
     {
         "weight": _one("weight", lambda c: (c, 2, 2)),
-        "bias": _one("bias", lambda c: (c,), packing.COMPLEX),
-        "mean": _one("running_mean", lambda c: (c,), packing.COMPLEX),
+        "bias": _one("bias", lambda c: (c,), Packing.COMPLEX),
+        "mean": _one("running_mean", lambda c: (c,), Packing.COMPLEX),
         "cov": _one("running_var", lambda c: (c, 2, 2)),
         "counter": _COUNTER,
     }
 )
 MATRIX_AXES_FIRST = StateFormat(
     {
-        "weight": _one("weight", lambda c: (2, 2, c), packing.TRANSPOSED),
-        "bias": _one("bias", lambda c: (2, c), packing.TRANSPOSED),
-        "mean": _one("running_mean", lambda c: (2, c), packing.TRANSPOSED),
-        "cov": _one("running_var", lambda c: (2, 2, c), packing.TRANSPOSED),
+        "weight": _one("weight", lambda c: (2, 2, c), Packing.TRANSPOSED),
+        "bias": _one("bias", lambda c: (2, c), Packing.TRANSPOSED),
+        "mean": _one("running_mean", lambda c: (2, c), Packing.TRANSPOSED),
+        "cov": _one("running_var", lambda c: (2, 2, c), Packing.TRANSPOSED),
         "counter": _COUNTER,
     }
 )
 GAMMA_BETA = StateFormat(
     {
         "weight": _separate("gamma_rr gamma_ii gamma_ri", "gamma_rr gamma_ri gamma_ii"),
-        "bias": _one("beta", lambda c: (2 * c,), packing.HALVES),
+        "bias": _one("beta", lambda c: (2 * c,), Packing.HALVES),
         "counter": _COUNTER,
         "cov": _separate("moving_Vrr moving_Vii moving_Vri", "moving_Vrr moving_Vri moving_Vii"),
-        "mean": _one("moving_mean", lambda c: (2 * c,), packing.HALVES),
+        "mean": _one("moving_mean", lambda c: (2 * c,), Packing.HALVES),
     }
 )
 DIAGONAL_WEIGHT = StateFormat({"weight": _separate("weight_real weight_imag")})

@@ -14,16 +14,12 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._core.call import Call
-from .._core.checks import Input
+from .._core.call import Form, Spec, State
 from .._core.containers import bytes_of, tensors_in
-from .._core.torch_private import (
-    paused,
-    version_of,
-    without_context,
-    written_arguments,
-)
-from .._routes.normalize import normalize
+from .._core.input import Input, shaped_like
+from .._core.torch_private import paused, version_of, without_context, written_arguments
+from .._routes.checked import checked_call
+from .._routes.normalize import run
 from . import release
 from .replays import NormReplay, StandIn
 
@@ -74,23 +70,26 @@ class Audit(TorchDispatchMode):
         self._large: set[NormReplay] = set()
         self._saved: list[tuple[Tensor, StandIn]] = []
 
-    def normalize(self, norm: nn.Module, call: Call) -> Input:
+    def normalize(
+        self, norm: nn.Module, input: Input, form: Form, spec: Spec, state: State
+    ) -> Input:
+        call = checked_call(input, form, spec, state)
         with paused(self):
             reason = release.obstacle(call)
-            output = normalize(call)
+            result = run(call)
             self._findings.obstacles[norm].add(reason)
-            parts = tuple(tensors_in(output))
             if reason is None:
                 self.collect_saved(call.input)
-                if replay := release.make_replayable(call, parts):
+                if replay := release.make_replayable(call, result):
                     self._owners[replay] = norm
-                    self._large.update([replay] if release.is_worth_replaying(call) else [])
-        for x, y in zip(call.input, parts, strict=True):
+                    if release.is_worth_replaying(call.input, call.state):
+                        self._large.add(replay)
+        for x, y in zip(call.input, result.output, strict=True):
             if address := _address(x):
                 self._inputs[address].append(_follow(x, {norm}))
             if address := _address(y):
                 self._results[address] = _follow(y, {norm})
-        return output
+        return shaped_like(result.output, input)
 
     def collect_saved(self, tensors: Iterable[Tensor]) -> None:
         """Keep what a norm would release if it were called on `tensors`."""

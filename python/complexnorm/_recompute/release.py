@@ -2,17 +2,16 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from .._core.call import Call, backward_reads_samples
-from .._core.checks import Input
+from .._core.call import Call, Form, Result, Spec, State, backward_reads_samples
 from .._core.containers import tensors_in
-from .._core.packing import Tensors
+from .._core.input import Input, shaped_like
 from .._core.torch_private import (
     CAN_REPLACE_SAVED_TENSORS,
     base_of,
@@ -22,8 +21,8 @@ from .._core.torch_private import (
     under_saved_tensor_hooks,
 )
 from .._routes import normalize as routes
-from .._routes.autograd import records_graph
-from .._routes.choice import forward_route
+from .._routes.checked import checked_call
+from .._routes.choice import is_watched, suits_kernels
 from .chains import Node, note, read_saved, replay_of
 from .replays import NormReplay, StandIn
 
@@ -33,42 +32,43 @@ _MOST_NODES = 256
 _WALKED = "complexnorm.walked"
 
 # The replays of the norms whose backward is still to come. Without any, no norm has to walk.
-_pending: set["weakref.ref[NormReplay]"] = set()
+pending: set["weakref.ref[NormReplay]"] = set()
 # Weak, as a Function that is defined within a forward may refer to its tensors.
 _saved_names: "weakref.WeakKeyDictionary[type, list[str]]" = weakref.WeakKeyDictionary()
 
 
-def normalize(call: Call, recomputes: bool) -> Input:
+def normalize(input: Input, form: Form, spec: Spec, state: State, recomputes: bool) -> Input:
     """Run a layer's call. Every norm releases tensors, also one that does not recompute its own."""
-    if torch.compiler.is_compiling() or not (recomputes or _pending) or not records_graph(call):
-        return routes.normalize(call)
-    recomputes = recomputes and is_worth_replaying(call)
-    if not (recomputes or _pending) or obstacle(call) is not None:
-        return routes.normalize(call)
-    for slot, _, stand_in in replaceable(call.input) if _pending else ():
+    records = torch.is_grad_enabled()
+    recomputes = records and recomputes and is_worth_replaying(tensors_in(input), state)
+    if not (recomputes or (records and pending)):
+        return routes.normalize(input, form, spec, state)
+    call = checked_call(input, form, spec, state)
+    is_free = any(call.needs()) and obstacle(call) is None
+    for slot, _, stand_in in replaceable(call.input) if is_free and pending else ():
         slot.register_hooks(lambda _, packed=stand_in: packed, StandIn.unpack)
-    output = routes.normalize(call)
-    if recomputes:
-        make_replayable(call, tuple(tensors_in(output)))
-    return output
+    result = routes.run(call)
+    if is_free and recomputes:
+        make_replayable(call, result)
+    return shaped_like(result.output, input)
 
 
-def is_worth_replaying(call: Call) -> bool:
-    """A layer norm's parameters, which a replay copies, may be as large as its output."""
+def is_worth_replaying(input: Sequence[Tensor], state: State) -> bool:
+    """Weigh the output against the parameters that a replay copies, which can be as large."""
 
-    def size(tensors: Tensors) -> int:
+    def size(tensors: Sequence[Tensor]) -> int:
         return sum([tensor.numel() * tensor.element_size() for tensor in tensors])
 
-    return size(call.input) >= _LEAST_BYTES + size(call.weight + call.bias)
+    return size(input) >= _LEAST_BYTES + size(state.weight + state.bias)
 
 
 def obstacle(call: Call) -> str | None:
     """Say why this call must leave saved tensors alone, or return None."""
     if not CAN_REPLACE_SAVED_TENSORS:
         return "this torch cannot replace saved tensors"
-    if call.settings.inplace:
+    if call.spec.inplace:
         return "it works in place"
-    if forward_route(call) != "direct":
+    if is_watched(sum(call.state, call.input)) or not suits_kernels(call):
         return "it runs without the kernels, or under a mode, a tracer or a transform"
     if under_saved_tensor_hooks() or is_recomputing():
         return "it runs under a checkpoint or other saved-tensor hooks"
@@ -77,24 +77,17 @@ def obstacle(call: Call) -> str | None:
     return None
 
 
-def make_replayable(call: Call, output: Tensors) -> NormReplay | None:
+def make_replayable(call: Call, result: Result) -> NormReplay | None:
     """Note on the output's node how to compute it again, if its backward keeps the input anyway."""
-    input, weight, bias, slope = (
-        any(tensor.requires_grad for tensor in tensors)
-        for tensors in (call.input, call.weight, call.bias, call.slope)
-    )
-    node, statistics = output[0].grad_fn, call.statistics
-    if (
-        node is None
-        or statistics is None
-        or not backward_reads_samples(call, (input, weight, bias, slope))
-        or any(isinstance(base_of(part), nn.Parameter) for part in call.input)  # FSDP frees those
-    ):
+    node = result.output[0].grad_fn
+    if node is None or not backward_reads_samples(call):
         return None
-    replay = NormReplay(call, output, statistics)
+    if any(isinstance(base_of(part), nn.Parameter) for part in call.input):  # FSDP frees those
+        return None
+    replay = NormReplay(call, result)
     # The node has saved the statistics, so they own the replay for just as long as it keeps x.
-    vars(statistics)["_complexnorm_replay"] = replay
-    _pending.add(weakref.ref(replay, _pending.discard))
+    vars(result.statistics)["_complexnorm_replay"] = replay
+    pending.add(weakref.ref(replay, pending.discard))
     note(node, replay)
     return replay
 

@@ -6,16 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._core.call import Call
+from .._core.call import Call, Result, State
 from .._core.packing import Tensors
-from .._core.torch_private import (
-    base_of,
-    hollow_alias,
-    outside_dynamo,
-    version_of,
-    without_context,
-)
-from .._kernels import launch
+from .._core.torch_private import base_of, hollow_alias, outside_dynamo, version_of, without_context
+from .._kernels import ops
 
 
 class Replay:
@@ -60,22 +54,17 @@ class Replay:
 class NormReplay(Replay):
     """Applies a norm's saved statistics to its input, in one pass and with the forward's bits."""
 
-    def __init__(self, call: Call, output: Tensors, statistics: Tensor) -> None:
+    def __init__(self, call: Call, result: Result) -> None:
+        output = result.output
         super().__init__(output)
         # By backward, an optimiser may have changed the parameters, or FSDP may have freed them.
         weight, bias, slope = (
             tuple([tensor.detach().clone() for tensor in tensors])
-            for tensors in (call.weight, call.bias, call.slope)
+            for tensors in call.differentiable()[1:]
         )
-        self._call = Call(
-            tuple(map(Tensor.detach, call.input)),
-            call.settings,
-            weight=weight,
-            bias=bias,
-            slope=slope,
-            packings=call.packings,
-            statistics=statistics.detach(),
-        )
+        input, state = tuple(map(Tensor.detach, call.input)), State(weight, bias, slope=slope)
+        self._call = Call(input, call.form, call.spec, state)
+        self._statistics = result.statistics.detach()
         self._input_versions = list(map(version_of, call.input))
         self._output_counters = list(map(hollow_alias, output))
         self._output_strides = [part.stride() for part in output]
@@ -101,7 +90,7 @@ class NormReplay(Replay):
                 "input has been modified by an inplace operation. Write to a clone of it, or call "
                 "complexnorm.convert(model, recompute=False)."
             )
-        return launch.replay(self._call)
+        return tuple(ops.replay(self._call, self._statistics))
 
 
 class View:

@@ -1,6 +1,6 @@
 """The layers in plain PyTorch.
 
-This is the specification of the kernels, and the backend where there are none. It keeps to their
+It serves where there are no kernels, or where the arithmetic must be seen. It keeps to the kernels'
 scheme: statistics and algebra in float64, then centre, scale and multiply in at least float32.
 `layer.py` states the maths, and the other files hold its terms.
 """

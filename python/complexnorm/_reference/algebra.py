@@ -1,7 +1,7 @@
 """2x2 linear algebra by elementwise operations, which a GPU's BLAS would be very slow at.
 
 A vector is a tensor (2, ...). A matrix is its two columns, and an affine map has its offset as a
-third. Columns are a tuple of vectors where they multiply, and one tensor where they are multiplied.
+third. In a product, the left factor is a tuple of columns, and the right one a stacked tensor.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,10 @@ from .forms import is_traced
 Columns = Sequence[Tensor]
 
 
-def is_unobserved() -> bool:
-    """Whether nothing records the operations, or keeps their results."""
-    return not (torch.is_grad_enabled() or is_traced() or under_mode() or under_forward_ad())
-
-
 def may_overwrite(temporary: Tensor) -> bool:
-    return type(temporary) is Tensor and is_unobserved()
+    """Tell whether nothing records the operations, or keeps their results."""
+    is_observed = torch.is_grad_enabled() or is_traced() or under_mode() or under_forward_ad()
+    return type(temporary) is Tensor and not is_observed
 
 
 def evaluate(f: Columns, vector: Tensor, added_to: Tensor | None = None) -> Tensor:

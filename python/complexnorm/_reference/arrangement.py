@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._core.call import BATCH, GROUP, Settings, channels_of, complex_ndim
+from .._core.call import BATCH, GROUP, Form, Spec, channels_of, complex_ndim
 from .._core.packing import Tensors
 from .algebra import may_overwrite
 from .forms import in_memory_format, is_traced, join_parts, parts_first, split_axis
@@ -25,18 +25,16 @@ _PARTS = {
 class Arrangement:
     """Axes count from the end, so that they hold for whatever has further axes in front."""
 
-    def __init__(self, like: Tensors, settings: Settings) -> None:
+    def __init__(self, like: Tensors, form: Form, spec: Spec) -> None:
         """`like` has the form, the dtype and the memory format that results get."""
-        self._like, self._settings = like, settings
-        x, channel_dim, channels = like[0], settings.channel_dim, channels_of(like, settings)
+        self._like, self._form, self._spec = like, form, spec
+        x, channel_dim, channels = like[0], form.channel_dim, channels_of(like, form)
         self._dtype = _PARTS.get(x.dtype, x.dtype)
         self.real = torch.float64 if self._dtype == torch.float64 else torch.float32
 
-        members = settings.set_channels
-        on_channel_axes = (
-            [channels // members, members] if settings.pooling == GROUP else [channels]
-        )
-        after = complex_ndim(like, settings) - 1 - channel_dim
+        members = spec.set_channels
+        on_channel_axes = [channels // members, members] if spec.pooling == GROUP else [channels]
+        after = complex_ndim(like, form) - 1 - channel_dim
         self._channel_shape = [1] * channel_dim + on_channel_axes + [1] * after
         ndim = len(self._channel_shape)
         self._is_channels_last = (
@@ -50,11 +48,11 @@ class Arrangement:
         axes = self._before + last
         self._order = [axes[0], -1 - ndim, *axes[1:]] if after else [-1 - ndim, *axes]
 
-        # Those of the parameters' gradients, and those along which only the samples vary.
+        # Parameters' gradients sum over `other_axes`, and statistics over `pooled_axes`.
         self.other_axes = self._before + self._after
-        if settings.pooling == BATCH:
+        if spec.pooling == BATCH:
             self.pooled_axes = self.cell_axes = self.other_axes
-        elif settings.pooling == GROUP:
+        elif spec.pooling == GROUP:
             self.cell_axes = self.other_axes[1:]
             self.pooled_axes = [*self.cell_axes, self.member_axis]
         else:
@@ -62,8 +60,8 @@ class Arrangement:
 
     def samples(self, tensors: Tensors) -> Tensor:
         """A view of the tensor. A pair is stacked, which copies it."""
-        x, axis = parts_first(tensors, self._settings), self._settings.channel_dim + 1
-        if self._settings.pooling == GROUP:
+        x, axis = parts_first(tensors, self._form), self._form.channel_dim + 1
+        if self._spec.pooling == GROUP:
             return split_axis(x, axis, self._channel_shape[axis - 1 : axis + 1])
         return x
 
@@ -78,12 +76,12 @@ class Arrangement:
 
     def result(self, y: Tensor) -> Tensors:
         """The way back from `samples`."""
-        if self._settings.pooling == GROUP:
+        if self._spec.pooling == GROUP:
             y = y.flatten(self.member_axis - 1, self.member_axis)
         re, im = (y if y.dtype == self._dtype else y.to(self._dtype)).unbind()
         if len(self._like) == 2:  # autograd lets nobody write to views that were made together
             re, im = re.clone(), im.clone()
-        joined = join_parts((re, im), self._like, self._settings)
+        joined = join_parts((re, im), self._like, self._form)
         return tuple(map(in_memory_format, joined, self._like))
 
     def spread(self, state: Tensor) -> Tensor:

@@ -3,33 +3,24 @@
 import torch
 from torch import Tensor
 
-from .._core.call import BackwardCall, Call, Gradients
+from .._core.call import Backward, Call, State
 from .layer import forward
 
 
-def backward(call: BackwardCall) -> Gradients:
+def backward(backward: Backward) -> list[Tensor]:
+    call, statistics, grad_output, needs, _ = backward
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Where no input was saved, the gradients do not depend on it.
-        samples = call.saved or tuple(
-            torch.zeros(g.shape, dtype=g.dtype, device=g.device) for g in call.grad_output
-        )
-        arguments = [
-            tuple(map(_isolated, tensors))
-            for tensors in (samples, call.weight, call.bias, call.slope)
+        samples = call.input or [
+            torch.zeros(g.shape, dtype=g.dtype, device=g.device) for g in grad_output
         ]
+        arguments = [tuple(map(_isolated, each)) for each in (samples, *call.differentiable()[1:])]
         input, weight, bias, slope = arguments
-        repeat = Call(
-            input, call.settings, weight=weight, bias=bias, slope=slope, statistics=call.statistics
-        )
-        output = forward(repeat).output
-
-    wanted = [tensors if need else () for tensors, need in zip(arguments, call.needs, strict=True)]
-    found = iter(
-        torch.autograd.grad(output, sum(wanted, ()), call.grad_output, create_graph=create_graph)
-    )
-    input, weight, bias, slope = (tuple(next(found) for _ in tensors) for tensors in wanted)
-    return Gradients(input=input, weight=weight, bias=bias, slope=slope)
+        repeat = Call(input, call.form, call.spec, State(weight, bias, slope=slope))
+        result, _ = forward(repeat.unpacked(), statistics)
+    wanted = [t for each, need in zip(arguments, needs, strict=True) if need for t in each]
+    return list(torch.autograd.grad(result.output, wanted, grad_output, create_graph=create_graph))
 
 
 def _isolated(tensor: Tensor) -> Tensor:

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from .._core.call import HALVES, LAST, Settings
+from .._core.call import HALVES, LAST, Form
 from .._core.packing import Tensors
 from .._core.torch_private import is_jit_tracing, under_func_transform
 
 
-def split_parts(parts: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
+def split_parts(parts: Tensors, form: Form) -> tuple[Tensor, Tensor]:
     x = parts[0]
     if len(parts) == 2:
         return x, parts[1]
-    if settings.layout == HALVES:
-        half = x.shape[settings.channel_dim] // 2
-        return x.narrow(settings.channel_dim, 0, half), x.narrow(settings.channel_dim, half, half)
-    if settings.layout != LAST:
+    if form.layout == HALVES:
+        half = x.shape[form.channel_dim] // 2
+        return x.narrow(form.channel_dim, 0, half), x.narrow(form.channel_dim, half, half)
+    if form.layout != LAST:
         x = torch.view_as_real(x.resolve_conj())
     return x[..., 0], x[..., 1]
 
@@ -26,34 +26,29 @@ def split_axis(x: Tensor, axis: int, sizes: list[int]) -> Tensor:
     return x.view(shape[:axis] + sizes + shape[axis + 1 :])
 
 
-def parts_first(parts: Tensors, settings: Settings) -> Tensor:
+def parts_first(parts: Tensors, form: Form) -> Tensor:
     """The real (2, ...) of the complex shape: a view, unless it comes from a pair."""
     x = parts[0]
     if len(parts) == 2:
         return torch.stack(parts)
     # The backward of the views below fails on the strides of an empty gradient.
     if x.is_complex() and not is_traced() and x.numel() == 0:
-        return torch.stack(split_parts(parts, settings))
-    if settings.layout == HALVES:
-        axis = settings.channel_dim
+        return torch.stack(split_parts(parts, form))
+    if form.layout == HALVES:
+        axis = form.channel_dim
         return split_axis(x, axis, [2, x.shape[axis] // 2]).movedim(axis, 0)
-    x = x if settings.layout == LAST else torch.view_as_real(x.resolve_conj())
+    x = x if form.layout == LAST else torch.view_as_real(x.resolve_conj())
     return x.movedim(x.ndim - 1, 0)
 
 
-def join_parts(pair: tuple[Tensor, Tensor], like: Tensors, settings: Settings) -> Tensors:
+def join_parts(pair: tuple[Tensor, Tensor], like: Tensors, form: Form) -> Tensors:
     if len(like) == 2:
         return pair
-    if settings.layout == HALVES:
-        return (in_memory_format(torch.cat(pair, settings.channel_dim), like[0]),)
-    if settings.layout == LAST:
+    if form.layout == HALVES:
+        return (in_memory_format(torch.cat(pair, form.channel_dim), like[0]),)
+    if form.layout == LAST:
         return (in_memory_format(torch.stack(pair, -1), like[0]),)
     return (torch.complex(*pair),)
-
-
-def along_channels(values: Tensor, part: Tensor, settings: Settings) -> Tensor:
-    """One value for each channel, or one for all, in the shape that broadcasts over `part`."""
-    return values.reshape([-1 if axis == settings.channel_dim else 1 for axis in range(part.ndim)])
 
 
 def in_memory_format(x: Tensor, like: Tensor) -> Tensor:

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from .._core.call import BackwardCall, Call, Gradients, Needs
+from .._core.call import Call
 from .._core.packing import Tensors
 from .algebra import diagonal_matrix
 from .arrangement import Arrangement
 
 
 class Parameters:
-    def __init__(self, call: Call | BackwardCall, arrangement: Arrangement) -> None:
-        self._call, self._arrangement = call, arrangement
-        self.slope: Tensor | float | None = call.settings.negative_slope
-        for slope in call.slope:
+    def __init__(self, call: Call, arrangement: Arrangement) -> None:
+        self._state, self._arrangement = call.state, arrangement
+        self.slope: Tensor | float | None = call.spec.negative_slope
+        for slope in call.state.slope:
             shared = slope.numel() == 1
             self.slope = slope.reshape(()).to(arrangement.real) if shared else self._spread(slope)
 
@@ -27,16 +27,16 @@ class Parameters:
 
     def weight(self) -> Tensor | None:
         """Its two columns, whether it is stored as a matrix, a diagonal or a real gain."""
-        if not self._call.weight:
+        if not self._state.weight:
             return None
-        (stored,) = self._call.weight
+        (stored,) = self._state.weight
         weight = self._spread(stored)
         if stored.ndim == 3:
             return weight
         return diagonal_matrix(*weight.unbind() if stored.ndim == 2 else (weight, weight))
 
     def bias(self) -> Tensors:
-        return tuple(map(self._spread, self._call.bias))
+        return tuple(map(self._spread, self._state.bias))
 
     def activate(self, y: Tensor) -> Tensor:
         if self.slope is None:
@@ -52,22 +52,22 @@ class Parameters:
     def _is_relu(self) -> bool:
         return not isinstance(self.slope, Tensor) and self.slope == 0
 
-    def set_gradients(self, gradients: Gradients, sums: Tensor, needs: Needs) -> None:
-        """`sums` has the two columns of the sum of g z^T, and then the sum of g."""
-        if needs[1] or needs[2]:
-            per_channel = self._arrangement.gathered(sums)
-        if needs[1]:
-            (weight,), gradient = self._call.weight, per_channel[..., :2]
+    def gradients(self, sums: Tensor, needs_weight: bool, needs_bias: bool) -> list[Tensor]:
+        """Read them from the two columns of the sum of g z^T, and then the sum of g."""
+        gradients = []
+        if needs_weight:
+            (weight,), gradient = self._state.weight, self._arrangement.gathered(sums)[..., :2]
             if weight.ndim < 3:
                 gradient = gradient.diagonal(0, 1, 2)
-            gradients.weight = (_like(gradient.sum(1) if weight.ndim == 1 else gradient, weight),)
-        if needs[2]:
-            gradients.bias = (_like(per_channel[..., -1], self._call.bias[0]),)
+            gradients.append(_like(gradient.sum(1) if weight.ndim == 1 else gradient, weight))
+        if needs_bias:
+            gradients.append(_like(self._arrangement.gathered(sums[-1]), self._state.bias[0]))
+        return gradients
 
-    def slope_gradient(self, terms: Tensor) -> Tensors:
-        arrangement, (slope,) = self._arrangement, self._call.slope
+    def slope_gradient(self, terms: Tensor) -> Tensor:
+        arrangement, (slope,) = self._arrangement, self._state.slope
         gradient = arrangement.gathered(arrangement.sum_each(terms, arrangement.other_axes).sum(0))
-        return (_like((gradient.sum() if slope.numel() == 1 else gradient).view_as(slope), slope),)
+        return _like((gradient.sum() if slope.numel() == 1 else gradient).view_as(slope), slope)
 
 
 def _like(gradient: Tensor, parameter: Tensor) -> Tensor:

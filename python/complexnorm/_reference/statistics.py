@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core import collectives
-from .._core.call import SPLIT, STATISTICS_WIDTH, WHITEN, Settings, moments_are_about_zero
+from .._core.call import SPLIT, STATISTICS_WIDTH, WHITEN, Spec, moments_are_about_zero
 from .algebra import matrix_of, may_overwrite
 from .arrangement import Arrangement
 from .precision import beside_float64
@@ -42,27 +42,27 @@ def count_along(samples: Tensor, axes: list[int]) -> int:
     return math.prod([samples.shape[axis] for axis in axes])
 
 
-def moments_of(samples: Tensor, arrangement: Arrangement, settings: Settings) -> Moments:
+def moments_of(samples: Tensor, arrangement: Arrangement, spec: Spec) -> Moments:
     """The error bounds need these in float64: float32 would lose the minor axis of thin data."""
     axes = arrangement.pooled_axes
     count = count_along(samples, axes)
     divisor = at_least_one(count)
     x = arrangement.planar(beside_float64(samples), torch.float64)
     mean, out = x.sum(axes, keepdim=True) / divisor, x if may_overwrite(x) else None
-    if moments_are_about_zero(settings):
+    if moments_are_about_zero(spec):
         mean = torch.zeros_like(mean)
     else:
         x = torch.sub(x, mean, out=out)
-    if settings.statistic == SPLIT:  # whose running covariance stays diagonal
+    if spec.statistic == SPLIT:  # whose running covariance stays diagonal
         xy = torch.zeros_like(mean[0])
     else:
         xy = torch.mul(*x.unbind()).sum(axes, keepdim=True) / divisor
     xx, yy = (arrangement.sum_of_squares(x) / divisor).unbind()
     moments = Moments(count, mean, (xx, xy, yy))
-    if settings.process_group is None:
+    if spec.process_group is None:
         return moments
-    total, mean, (xx, pooled_xy, yy) = _over_all_ranks(moments, settings.process_group)
-    return Moments(total, mean, (xx, xy if settings.statistic == SPLIT else pooled_xy, yy))
+    total, mean, (xx, pooled_xy, yy) = _over_all_ranks(moments, spec.process_group)
+    return Moments(total, mean, (xx, xy if spec.statistic == SPLIT else pooled_xy, yy))
 
 
 def _over_all_ranks(own: Moments, group: dist.ProcessGroup) -> Moments:
@@ -89,21 +89,21 @@ def as_used(xx: Tensor, xy: Tensor, yy: Tensor, statistic: int) -> Symmetric:
     return xx, torch.zeros_like(xy), yy
 
 
-def batch_whitening(moments: Moments, settings: Settings) -> Tensor:
-    used = as_used(*moments.covariance, settings.statistic)
-    if settings.correction:
-        count, freedom = moments.samples, at_least_one(moments.samples - settings.correction)
+def batch_whitening(moments: Moments, spec: Spec) -> Tensor:
+    used = as_used(*moments.covariance, spec.statistic)
+    if spec.correction:
+        count, freedom = moments.samples, at_least_one(moments.samples - spec.correction)
         used = used[0] * count / freedom, used[1] * count / freedom, used[2] * count / freedom
-    return inverse_root(*used, settings.eps, FLOAT64_FLOOR)
+    return inverse_root(*used, spec.eps, FLOAT64_FLOOR)
 
 
-def running_whitening(cov: Tensor, settings: Settings) -> Tensor:
+def running_whitening(cov: Tensor, spec: Spec) -> Tensor:
     """Rounding, or a checkpoint from elsewhere, may have left a matrix that is no covariance."""
     xx, xy, yx, yy = beside_float64(cov).double().flatten(0, 1).unbind()
-    xx, xy, yy = as_used(xx.clamp_min(0), (xy + yx) / 2, yy.clamp_min(0), settings.statistic)
+    xx, xy, yy = as_used(xx.clamp_min(0), (xy + yx) / 2, yy.clamp_min(0), spec.statistic)
     largest = (xx * yy).sqrt()
     floor = FLOAT64_FLOOR if cov.dtype == torch.float64 else _FLOAT32_FLOOR
-    return inverse_root(xx, xy.clamp(-largest, largest), yy, settings.eps, floor)
+    return inverse_root(xx, xy.clamp(-largest, largest), yy, spec.eps, floor)
 
 
 def inverse_root(xx: Tensor, xy: Tensor, yy: Tensor, eps: float, floor: float) -> Tensor:

@@ -1,139 +1,88 @@
-"""The autograd Function behind every forward whose backward is in closed form."""
+"""Enters a forward that has run into autograd's graph, as one node."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.call import BackwardCall, Call, Gradients, backward_reads_samples, unpacked
-from .._core.packing import Packings, Tensors, pack_gradient
-from .._core.torch_private import Watch, bare_apply, under_saved_tensor_hooks, watch_for_writes
-from .._kernels import launch, ops
+from .._core.call import Backward, Call, Result, State, backward_reads_samples
+from .._core.packing import Tensors
+from .._core.torch_private import (
+    Watch,
+    has_tangent,
+    is_batched_gradient,
+    under_func_transform,
+    under_saved_tensor_hooks,
+    watch_for_writes,
+)
+from .._kernels import ops
 from .._reference import by_autograd
 from . import inplace
-from .choice import Route, backward_route
 
-Forward = Callable[[Call], Tensors]  # it also sets call.statistics
-Backward = Callable[[BackwardCall], Gradients]
-Backwards = dict[Route, Backward]
+ClosedForm = Callable[[Backward], list[Tensor]]
 
 
-def records_graph(call: Call) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in call.input + call.weight + call.bias + call.slope:
-            if tensor.requires_grad:
-                return True
-    return False
-
-
-def backwards(
-    direct: Backward = launch.backward, visible: Backward = ops.normalize_backward
-) -> Backwards:
-    """What to run on each route that a backward may take."""
-    return {"direct": direct, "visible": visible, "plain": _plain_backward}
-
-
-def differentiable(call: Call, forward: Forward, on_routes: Backwards | None = None) -> Tensors:
-    """Run `forward` as one node of autograd's graph."""
+def record(call: Call, result: Result, closed_form: ClosedForm, copy: Tensors = ()) -> Result:
+    """Give the output a node, if it needs one. `copy` is one of an input that was overwritten."""
+    if not any(needs := call.needs()):
+        return result
+    saved = (copy or call.input) if backward_reads_samples(call) else ()
+    from_output = call.spec.inplace and not copy and bool(saved)
+    weight, bias, *_, slope = call.state
+    kept = Call(saved, call.form, call.spec, State(weight, bias, slope=slope))
+    backward = Backward(kept, result.statistics, (), needs, from_output)
     watches: list[Watch] = []
-    tensors = call.input + call.weight + call.bias + call.slope
-    output = _apply(*tensors, (call, forward, on_routes or _ON_KERNELS, watches))
+    node = result.output, backward, closed_form, watches
+    output = _Normalize.apply(*call.input, *weight, *bias, *slope, node)
     # Autograd notices a write to a saved tensor by itself, except under saved-tensor hooks.
-    if call.settings.inplace and under_saved_tensor_hooks():
+    if call.spec.inplace and under_saved_tensor_hooks():
         watches.extend(map(watch_for_writes, output))
-    return output
+    return Result(output, result.statistics)
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
-        call: Call
-        call, forward, on_routes, watches = arguments[-1]
-        # Where the tensors of the weight, the bias and the slope start, and where they end.
-        w = len(call.input)
-        b = w + len(call.weight)
-        s = b + len(call.bias)
-        end = len(arguments) - 1
-        flags = ctx.needs_input_grad
-        needs = (True in flags[:w], True in flags[w:b], True in flags[b:s], True in flags[s:])
-
-        saved = call.input if backward_reads_samples(call, needs) else ()
-        saved_is_output = False
-        if call.settings.inplace:
-            ctx.mark_dirty(*call.input)
-            saved_is_output = bool(saved) and inplace.can_work_from_output(call)
-            if not saved_is_output:
-                saved = tuple(part.clone() for part in saved)
-        output: Tensors = forward(call)
-
-        ctx.save_for_backward(*saved, *arguments[w:end], call.statistics)
-        # No tensors here: in place they would form a cycle, and running statistics move on.
-        sizes = w, b - w, s - b, end - s
-        ctx.plan = call.settings, call.packings, needs, sizes, saved_is_output
-        ctx.on_routes, ctx.watches = on_routes, watches
-        return output
+        output, backward, ctx.closed_form, ctx.watches = arguments[-1]
+        call, statistics, _, ctx.needs, ctx.from_output = backward
+        if call.spec.inplace:
+            ctx.mark_dirty(*output)
+        # The node holds tensors only as saved ones. Any other would form a cycle in place.
+        ctx.save_for_backward(*sum(call.differentiable(), ()), statistics)
+        ctx.form, ctx.spec, ctx.counts = call.form, call.spec, list(map(len, call.differentiable()))
+        return output  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(ctx: Any, *grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        if ctx.watches:
-            inplace.check_unchanged(ctx.watches)
-        settings, packings, needs, (parts, weights, biases, slopes), saved_is_output = ctx.plan
-        s = len(tensors) - 1 - slopes
-        b = s - biases
-        w = b - weights
-        call = BackwardCall(
-            grad_output=grad_output,
-            settings=settings,
-            needs=needs,
-            saved=tensors[:w],
-            weight=tensors[w:b],
-            bias=tensors[b:s],
-            slope=tensors[s:-1],
-            statistics=tensors[-1],
-            saved_is_output=saved_is_output,
-            packings=packings,
-        )
-        route = backward_route(call)
-        backward = ctx.on_routes[route]
-        if route != "direct" and packings is not None:
-            backward = partial(_in_native_shapes, backward)
-        gradients = backward(call)
-        return (
-            *(gradients.input or (None,) * parts),
-            *(gradients.weight or (None,) * weights),
-            *(gradients.bias or (None,) * biases),
-            *(gradients.slope or (None,) * slopes),
-            None,
-        )
+    def backward(ctx: Any, *arguments: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        inplace.check_unchanged(ctx.watches)
+        input, weight, bias, slope = [tuple(islice(saved, count)) for count in ctx.counts]
+        call = Call(input, ctx.form, ctx.spec, State(weight, bias, slope=slope))
+        backward = Backward(call, next(saved), arguments, ctx.needs, ctx.from_output)
+        gradients = iter(_gradients(backward, ctx.closed_form))
+        slots = zip(ctx.needs, (arguments, weight, bias, slope), strict=True)
+        return *[next(gradients) if need else None for need, each in slots for _ in each], None
 
 
-_apply: Callable[..., Tensors] = bare_apply(_Normalize)
+def backward_for_unit(
+    operands: tuple[Any, ...], statistics: Tensor, grad_output: list[Tensor], needs: list[bool]
+) -> list[Tensor]:
+    """Run a backward that csrc/autograd/function.h has handed back."""
+    backward = Backward(ops.call_of(*operands), statistics, tuple(grad_output), needs)
+    return _gradients(backward, ops.backward)
 
 
-def _plain_backward(call: BackwardCall) -> Gradients:
-    settings = call.settings
-    if settings.process_group is not None or (settings.inplace and call.saved):
-        layer = "an in-place" if settings.process_group is None else "a synchronised"
+def _gradients(backward: Backward, closed_form: ClosedForm) -> list[Tensor]:
+    (input, _, spec, state), g = backward.call, backward.grad_output
+    is_batched = not torch.compiler.is_compiling() and is_batched_gradient(g[0])
+    is_dual = has_tangent(sum(state, input + g))
+    if not (torch.is_grad_enabled() or is_batched or is_dual or under_func_transform()):
+        return closed_form(backward)
+    if spec.process_group is not None or (spec.inplace and input):
+        layer = "an in-place" if spec.process_group is None else "a synchronised"
         raise RuntimeError(
             f"complexnorm cannot batch gradients or take higher derivatives of {layer} layer"
         )
-    return by_autograd.backward(call)
-
-
-_ON_KERNELS = backwards()
-
-
-def _in_native_shapes(backward: Backward, call: BackwardCall) -> Gradients:
-    """For a direct forward, which took a drop-in's parameters as they are stored."""
-    packings = call.packings or Packings()
-    weight, bias = unpacked(call.weight, packings.weight), unpacked(call.bias, packings.bias)
-    gradients = backward(replace(call, weight=weight, bias=bias, packings=None))
-    if gradients.weight:
-        gradients.weight = pack_gradient(gradients.weight[0], packings.weight, call.weight)
-    if gradients.bias:
-        gradients.bias = pack_gradient(gradients.bias[0], packings.bias, call.bias)
-    return gradients
+    return by_autograd.backward(backward)

@@ -1,71 +1,51 @@
-"""The one place that decides how a call runs."""
-
-from typing import Literal
+"""Decides how a call runs that the autograd unit has handed back."""
 
 import torch
+from torch import Tensor, nn
 from torch.compiler import is_compiling, is_exporting
 
-from .._core.call import BATCH, BackwardCall, Call
-from .._core.torch_private import (
-    is_batched_gradient,
-    is_jit_tracing,
-    under_forward_ad,
-    under_func_transform,
-    under_mode,
-)
-from .._kernels.loader import binary_for, has_kernels
-from .._kernels.ops import has_public_op
-
-# direct   The kernels, without torch's dispatcher. For plain tensors, while nothing is watching.
-# visible  The kernels, as torch ops that have autograd. For compile, export, modes and subclasses.
-# plain    Plain PyTorch. For devices without kernels, and for what needs to see the arithmetic.
-Route = Literal["direct", "visible", "plain"]
+from .._core.call import BATCH, SPLIT, WHITEN, Call
+from .._core.packing import Tensors
+from .._core.torch_private import has_tangent, is_jit_tracing, under_func_transform, under_mode
+from .._kernels.loader import has_kernels
 
 
-def forward_route(call: Call) -> Route:
-    settings = call.settings
-    if under_func_transform() or under_forward_ad() or not (settings.centre and settings.scale):
-        return "plain"
-    if settings.pooling != BATCH and call.input[0].numel() == 0:  # there is no set to give a kernel
-        return "plain"
+def suits_kernels(call: Call) -> bool:
+    """Tell whether the kernels can run the call, and nobody needs to see its arithmetic."""
+    input, _, spec, state = call
+    if under_func_transform() or has_tangent(sum(state, input)) or not (spec.centre and spec.scale):
+        return False
+    if spec.pooling != BATCH and input[0].numel() == 0:  # there is no set to give a kernel
+        return False
     if is_compiling():
-        beyond_export = is_exporting() and not has_public_op(settings)  # private ops may change
-        if beyond_export or torch.onnx.is_in_onnx_export() or not has_kernels(call.input[0].device):
-            return "plain"
-        return "visible"
-    binary = binary_for(call.input[0])
-    if binary is None or is_jit_tracing():
-        return "plain"
-    update = call.update
-    if under_mode() or not binary.are_plain(
-        call.input,
-        call.weight,
-        call.bias,
-        call.slope,
-        call.running_mean,
-        call.running_cov,
-        () if update is None else update.counters + update.momentum_tensor,
-    ):
-        return "visible"
-    return "direct"
+        # Private ops may change, so an exported program holds only the public one.
+        is_public = spec.pooling == BATCH and spec.statistic in (WHITEN, SPLIT)
+        if is_exporting() and (spec.process_group is not None or not is_public):
+            return False
+        if torch.onnx.is_in_onnx_export():
+            return False
+    elif is_jit_tracing():
+        return False
+    elif spec.update and any(map(_is_lazy, state.running_mean + state.running_cov)):
+        return False  # an op cannot write to a list of those
+    return all(map(_are_alike, state[:4])) and has_kernels(input[0].device)
 
 
-def backward_route(call: BackwardCall) -> Route:
-    """For a forward that is one node of autograd's graph."""
-    if torch.is_grad_enabled() or under_func_transform() or under_forward_ad():
-        return "plain"
-    if is_compiling():
-        return "visible"
-    g = call.grad_output
-    if is_batched_gradient(g[0]):
-        return "plain"
-    binary = binary_for(g[0])
-    if (
-        binary is None
-        or under_mode()
-        or not binary.are_plain(
-            g, call.saved, (call.statistics,), call.weight, call.bias, call.slope
-        )
-    ):
-        return "visible"
-    return "direct"
+def is_watched(tensors: Tensors) -> bool:
+    """Tell whether a compiler, a mode or one of the tensors expects to see what is done."""
+    return is_compiling() or under_mode() or not all(map(is_ordinary, tensors))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not _is_lazy(tensor)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _are_alike(entries: Tensors) -> bool:
+    """The kernels read a matrix from separate tensors only if those share dtype and stride."""
+    return len(entries) < 2 or all(
+        t.dtype == entries[0].dtype and t.stride() == entries[0].stride() for t in entries[1:]
+    )

@@ -6,19 +6,28 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .._core.call import RMS, Call, Settings, Update, present, statistic_for
+from .._core.call import (
+    BATCH,
+    GROUP,
+    RMS,
+    ROWS,
+    Form,
+    Spec,
+    State,
+    Update,
+    channels_of,
+    present,
+    statistic_for,
+)
 from .._core.checks import (
-    Input,
-    check_channels,
     check_eps,
-    check_form,
     check_groups,
     check_integer,
+    check_layout,
     check_normalized_shape,
 )
-from .._core.packing import Tensors
+from .._core.input import check_group_sizes, check_input
 from .normalize import normalize
-from .per_sample import check_group_sizes, group_settings, normalize_rows, row_call, row_settings
 
 AnyForm = TypeVar("AnyForm", Tensor, tuple[Tensor, Tensor])
 
@@ -64,30 +73,19 @@ def complex_batch_norm(
     Returns:
         The result in the input's form, dtype and memory format.
     """
-    check_integer("channel_dim", channel_dim)
-    tensors, code, ndim = check_form(input, layout)
-    check_channels(tensors, code, ndim, channel_dim)
-    settings = Settings(
-        layout=code,
-        channel_dim=channel_dim % ndim,
-        batch_statistics=bool(training),
-        eps=check_eps(eps),
-        statistic=statistic_for(whiten, circular),
-        inplace=inplace,
-    )
-    call = Call(tensors, settings, weight=present(weight), bias=present(bias))
-    _set_slope(call, negative_slope)
-    if running_mean is not None and running_cov is not None:
-        call.running_mean, call.running_cov = (running_mean,), (running_cov,)
-        if training:
-            call.update = Update(momentum)  # type: ignore[arg-type]
-    elif not training or running_mean is not None or running_cov is not None:
+    form = Form(check_layout(layout), check_integer("channel_dim", channel_dim))
+    tracks = running_mean is not None and running_cov is not None
+    if not (tracks or (training and running_mean is running_cov)):
         missing = "running_mean" if running_mean is None else "running_cov"
         raise ValueError(
             f"{missing} must be a tensor, got None: only training=True can do without running "
             "statistics, and then without both"
         )
-    return normalize(call)  # type: ignore[return-value]
+    update = Update(momentum) if training and tracks else None
+    statistic = statistic_for(whiten, circular)
+    spec = Spec(check_eps(eps), statistic, BATCH, 1, bool(training), update, inplace=inplace)
+    state = State(*map(present, (weight, bias, running_mean, running_cov)))
+    return normalize(input, form, *_with_slope(spec, state, negative_slope))  # type: ignore[return-value]
 
 
 def complex_group_norm(
@@ -108,15 +106,13 @@ def complex_group_norm(
     ``num_groups`` must divide the C complex channels, and C itself gives instance norm. The other
     arguments are those of :func:`complex_batch_norm`.
     """
-    check_integer("channel_dim", channel_dim)
-    tensors, code, ndim = check_form(input, layout)
-    members = check_groups(num_groups, check_channels(tensors, code, ndim, channel_dim))
-    check_group_sizes(tensors, code, num_groups)
-    statistic = statistic_for(whiten, circular)
-    settings = group_settings(code, channel_dim % ndim, eps, statistic, max(members, 1))
-    call = Call(tensors, settings, weight=present(weight), bias=present(bias))
-    _set_slope(call, negative_slope)
-    return normalize(call)  # type: ignore[return-value]
+    form = Form(check_layout(layout), check_integer("channel_dim", channel_dim))
+    parts, found = check_input(input, form)
+    members = check_groups(num_groups, channels_of(parts, found))
+    check_group_sizes(parts, found.layout, num_groups)
+    spec = Spec(check_eps(eps), statistic_for(whiten, circular), GROUP, max(members, 1))
+    state = State(present(weight), present(bias))
+    return normalize(input, form, *_with_slope(spec, state, negative_slope))  # type: ignore[return-value]
 
 
 def complex_layer_norm(
@@ -136,8 +132,9 @@ def complex_layer_norm(
     ``layout="halves"`` splits the first axis of P. The other arguments are those of
     :func:`complex_batch_norm`.
     """
-    statistic = statistic_for(whiten, circular)
-    return _row_norm(input, normalized_shape, weight, bias, eps, statistic, layout)  # type: ignore[no-any-return]
+    form = Form(check_layout(layout), -1, row=check_normalized_shape(normalized_shape))
+    spec = Spec(check_eps(eps), statistic_for(whiten, circular), ROWS)
+    return normalize(input, form, spec, State(present(weight), present(bias)))  # type: ignore[return-value]
 
 
 def complex_rms_norm(
@@ -152,29 +149,11 @@ def complex_rms_norm(
 
     The arguments are those of :func:`complex_layer_norm`.
     """
-    return _row_norm(input, normalized_shape, weight, None, eps, RMS, layout)  # type: ignore[no-any-return]
+    form = Form(check_layout(layout), -1, row=check_normalized_shape(normalized_shape))
+    return normalize(input, form, Spec(check_eps(eps), RMS, ROWS), State(present(weight)))  # type: ignore[return-value]
 
 
-def _row_norm(
-    input: Input,
-    normalized_shape: int | Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    statistic: int,
-    layout: str | None,
-) -> Any:
-    shape = check_normalized_shape(normalized_shape)
-
-    def describe(rows: Tensors, code: int, channel_dim: int) -> Call:
-        settings = row_settings(code, channel_dim, eps, statistic)
-        return row_call(rows, settings, shape, present(weight), present(bias))
-
-    return normalize_rows(input, layout, shape, describe, normalize)
-
-
-def _set_slope(call: Call, negative_slope: float | Tensor | None) -> None:
-    if isinstance(negative_slope, Real):
-        call.settings.negative_slope = float(negative_slope)
-    else:
-        call.slope = present(negative_slope)  # type: ignore[arg-type]
+def _with_slope(spec: Spec, state: State, slope: Any) -> tuple[Spec, State]:
+    if isinstance(slope, Real):
+        return spec._replace(negative_slope=float(slope)), state
+    return spec, state if slope is None else state._replace(slope=(slope,))

@@ -5,17 +5,21 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._core.call import Call
+from .._core.call import Call, backward_reads_samples
+from .._core.packing import Tensors
 from .._core.torch_private import (
     Watch,
+    base_of,
     hidden_from_modes,
     is_capturing,
+    is_fake,
     is_restricted_view,
-    view_base,
+    under_make_fx,
 )
-from .._kernels import launch
+from .._kernels import ops
+from .choice import is_ordinary
 
-PLAIN_RELU = (
+WITH_RELU = (
     "inplace=True cannot be combined with ReLU, because backward cannot recover the negative side "
     "from the output. Use LeakyReLU or PReLU, or inplace=False."
 )
@@ -23,7 +27,12 @@ PLAIN_RELU = (
 _warned_of_copy = False
 
 
-def check_writable(call: Call, records_graph: bool) -> None:
+def check(call: Call) -> None:
+    """Refuse what cannot be overwritten."""
+    if call.spec.negative_slope == 0:
+        raise ValueError(WITH_RELU)
+    if torch.compiler.is_compiling():
+        return
     parts = call.input
     if len(parts) == 2 and parts[0] is parts[1]:
         _refuse("is the same tensor twice")
@@ -32,16 +41,14 @@ def check_writable(call: Call, records_graph: bool) -> None:
             _refuse("has overlapping memory")
         if part.is_inference() and not torch.is_inference_mode_enabled():
             _refuse("was made in inference mode")
-        if not records_graph:
-            continue
-        base = view_base(part)
-        owner = part if base is None else base
-        if (part.is_leaf and part.requires_grad) or (owner.is_leaf and owner.requires_grad):
+    for part in parts if any(call.needs()) else ():
+        base = base_of(part)
+        if (part.is_leaf and part.requires_grad) or (base.is_leaf and base.requires_grad):
             _refuse("is a leaf that requires a gradient, or a view of one")
         # Every result of a subclass's op is a view, which its user cannot help.
-        if base is not None and len(parts) == 2 and type(part) is Tensor:
+        if base is not part and len(parts) == 2 and type(part) is Tensor:
             _refuse("is a pair of views while gradients are needed")
-        if base is not None and is_restricted_view(part):
+        if base is not part and is_restricted_view(part):
             _refuse(
                 "is a view that autograd protects, as the outputs of chunk and of module hooks are"
             )
@@ -53,12 +60,39 @@ def _refuse(reason: str) -> None:
     )
 
 
-def can_work_from_output(call: Call) -> bool:
-    """Whether backward can do without the input. The parameters must be plain tensors."""
+def out_of_place(call: Call) -> Call:
+    """Return the call, or for one in place the same on a clone that its backward can keep."""
+    if not call.spec.inplace:
+        return call
+    check(call)
+    clones = tuple([part.clone() for part in call.input])
+    return Call(clones, call.form, call.spec._replace(inplace=False), call.state)
+
+
+def deliver(call: Call, output: Tensors) -> Tensors:
+    """Return the output, or for a call in place the input, into which it has been copied."""
+    if not call.spec.inplace:
+        return output
+    for x, y in zip(call.input, output, strict=True):
+        x.copy_(y)
+    return call.input
+
+
+def can_be_one_node(call: Call) -> bool:
+    """Tell whether backward may use the output. Never while tracing: that depends on values."""
+    if torch.compiler.is_compiling() or under_make_fx() or is_fake(call.input[0]):
+        return False
+    is_view = any(base_of(part) is not part for part in call.input)
+    if len(call.input) == 2 and is_view and any(call.needs()):
+        return False  # an autograd Function can overwrite a view only if it is its one output
+    return all(map(is_ordinary, sum(call.state, ())))
+
+
+def copy_for_backward(call: Call) -> Tensors:
+    """Clone the input if backward needs it, and could not recover it from the output."""
     global _warned_of_copy
-    # Graph capture cannot wait for the test. There an unsafe channel gets NaN gradients.
-    if is_capturing(call.input[0]) or _is_invertible(call):
-        return True
+    if not (any(call.needs()) and backward_reads_samples(call)) or can_work_from_output(call):
+        return ()
     if not _warned_of_copy:
         _warned_of_copy = True
         warnings.warn(
@@ -67,18 +101,20 @@ def can_work_from_output(call: Call) -> bool:
             "lasts the layer keeps a copy of its input: results are right, but no memory is saved.",
             stacklevel=2,
         )
-    return False
+    return tuple([part.detach().clone() for part in call.input])
 
 
-def _is_invertible(call: Call) -> bool:
+def can_work_from_output(call: Call) -> bool:
     """Test the weight and the slope, which waits for a GPU."""
+    if is_capturing(call.input[0]):  # it cannot wait. There an unsafe channel gets NaN gradients.
+        return True
     with hidden_from_modes():  # the answer changes no value, so they need not see the question
-        return bool(launch.test_invertibility(call))
+        return ops.is_invertible(call)
 
 
 def check_unchanged(watches: list[Watch]) -> None:
-    """A checkpoint's replay counts as a change if it overwrites the same tensors again."""
-    if torch.compiler.is_compiling():  # compiled autograd would ask a fake tensor
+    """Raise if the output was written to, as by a checkpoint that overwrites it again."""
+    if watches and torch.compiler.is_compiling():  # compiled autograd would ask a fake tensor
         torch.compiler.disable(check_unchanged)(watches)
     elif any(was_written() for was_written in watches):
         raise RuntimeError(

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.call import BATCH, COMPLEX_OR_PAIR, ROWS
+from .._core.call import BATCH, ROWS
 from .._core.torch_private import call_is_only_forward
-from .._drop_ins.base import BaseDropIn, WithChildren
+from .._drop_ins.base import BaseDropIn
 from .._drop_ins.children import CHILD_CLASSES
+from .._drop_ins.two_norms import WithChildren
 from .._layers.base import ComplexNorm, statistics_dtype
 from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
+from .._routes.checked import flatten_rows
 from .inference_layers import Arithmetic, InferenceNorm, RealNorm
 from .inference_whitening import PerSampleWhitening, Whitening
 from .tree import replace_modules
@@ -37,7 +39,7 @@ def for_inference(model: nn.Module) -> nn.Module:
     }
     duplicate = copy.deepcopy(model, detached).eval()
     with torch.no_grad():
-        return replace_modules(duplicate, _plain).eval()
+        return replace_modules(duplicate, _in_torch_ops).eval()
 
 
 def _check_nothing_is_lost(title: str, layer: Any) -> None:
@@ -45,7 +47,7 @@ def _check_nothing_is_lost(title: str, layer: Any) -> None:
         raise ValueError(f"for_inference cannot keep the hooks or the own forward of {title}")
 
 
-def _plain(layer: nn.Module) -> nn.Module | None:
+def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
     if not isinstance(layer, ComplexNorm):
         return None
     channel_dim, interface = _channel_dim(layer), _expected_shape(layer)
@@ -86,13 +88,16 @@ def _channel_dim(layer: Any) -> int:
 
 
 def _whitening(layer: ComplexNorm, channel_dim: int) -> nn.Module:
-    call = layer._describe((), COMPLEX_OR_PAIR, 1).unpacked()
-    state = call.running_cov + call.weight + call.bias
-    like = state[0].to(statistics_dtype(state[0].dtype)) if state else torch.empty(0)
-    if call.settings.pooling == BATCH:
-        return Whitening(call, layer._channels(), like)
-    first_axis = channel_dim if call.settings.pooling == ROWS else 1 - (_batched_ndim(layer) or 0)
-    return PerSampleWhitening(call, layer._channels(), first_axis, like)
+    spec, stored = layer._describe()
+    if spec.pooling == ROWS:
+        stored = flatten_rows(stored, spec, layer.normalized_shape)  # type: ignore[arg-type]
+    state = stored.unpacked(spec)
+    tensors = state.running_cov + state.weight + state.bias
+    like = tensors[0].to(statistics_dtype(tensors[0].dtype)) if tensors else torch.empty(0)
+    if spec.pooling == BATCH:
+        return Whitening(spec, state, layer._channels(), like)
+    first_axis = channel_dim if spec.pooling == ROWS else 1 - (_batched_ndim(layer) or 0)
+    return PerSampleWhitening(spec, state, layer._channels(), first_axis, like)
 
 
 def _real_norms(layer: WithChildren) -> tuple[nn.Module, nn.Module]:

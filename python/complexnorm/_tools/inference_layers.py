@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from .._core.checks import check_channels, check_form, check_ndim
+from .._core.call import Form
+from .._core.checks import check_layout
+from .._core.input import check_input, check_ndim, check_parts, check_row
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
 from .._drop_ins.styles import bind, call_in_style
-from .._routes.per_sample import check_row
 
 
 class RealNorm(RealBatchNorm):
@@ -110,19 +111,19 @@ class InferenceNorm(nn.Module):
         is_pair = isinstance(input, (tuple, list))
         first = input[0] if is_pair else input
         if isinstance(first, Tensor) and not is_jit_tracing():
-            self._check(first, *check_form((first, first) if is_pair else first, layout)[1:])
+            self._check((first, first) if is_pair else first, check_layout(layout))
             layout = None if first.is_complex() else layout
         if is_pair:
             return self.arithmetic.on_parts(*input)
         return self.arithmetic.on_tensor(input, layout or "")
 
-    def _check(self, x: Tensor, layout: int, ndim: int) -> None:
-        if self._ndims is not None:
-            check_ndim(ndim, self._ndims)
+    def _check(self, input: Any, layout: int) -> None:
+        parts, layout, ndim = check_parts(input, layout)
+        check_ndim(ndim, self._ndims)
         if self._row is not None:
-            check_row(x, layout, self._row)
+            check_row(parts[0], layout, self._row)
         elif self.arithmetic.whitening is not None:
-            check_channels((x,), layout, ndim, self.arithmetic.channel_dim, self._channels)
+            check_input(input, Form(layout, self.arithmetic.channel_dim, self._channels))
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot take any arguments."""

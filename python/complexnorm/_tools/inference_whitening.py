@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.call import CIRCULAR, RMS, ROWS, SPLIT, WHITEN, Call, moments_are_about_zero
+from .._core.call import CIRCULAR, RMS, ROWS, SPLIT, WHITEN, Spec, State, moments_are_about_zero
 from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_whitening
 
 _STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "circular"}
@@ -17,13 +17,13 @@ def _spread(values: Tensor, x: Tensor, channel_dim: int) -> Tensor:
     return values.reshape([-1] + [1] * later_axes)
 
 
-def _weight_and_bias(call: Call, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Matrices and vectors in float64, whatever `call` has of them in native shapes."""
+def _weight_and_bias(state: State, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Matrices and vectors in float64, whatever `state` has of them in native shapes."""
     zeros = like.new_zeros(channels, 2, dtype=torch.float64)
-    weight = call.weight[0].double() if call.weight else zeros + 1
+    weight = state.weight[0].double() if state.weight else zeros + 1
     if weight.ndim < 3:
         weight = (zeros + weight.reshape(channels, -1)).diag_embed()
-    return weight, call.bias[0].double() if call.bias else zeros
+    return weight, state.bias[0].double() if state.bias else zeros
 
 
 def _whitened_parts(
@@ -49,24 +49,23 @@ class Whitening(nn.Module):
     offset: Tensor
     swap: Tensor
 
-    def __init__(self, call: Call, channels: int, like: Tensor) -> None:
-        """`call` has its state in native shapes. Ours gets the dtype and device of `like`."""
+    def __init__(self, spec: Spec, state: State, channels: int, like: Tensor) -> None:
+        """`state` is in native shapes. Ours gets the dtype and device of `like`."""
         super().__init__()
-        settings = call.settings
         self.from_batch, self.eps, self.floor = (
-            settings.batch_statistics,
-            float(settings.eps),
+            spec.batch_statistics,
+            float(spec.eps),
             FLOAT64_FLOOR,
         )
-        self.statistic, self.correction = _STATISTICS[settings.statistic], settings.correction
-        self.centre, self.scale = settings.centre, settings.scale
+        self.statistic, self.correction = _STATISTICS[spec.statistic], spec.correction
+        self.centre, self.scale = spec.centre, spec.scale
         # A layer without state has no device to put a matrix on.
-        self.has_state = bool(call.running_cov + call.weight + call.bias)
-        matrix, offset = _weight_and_bias(call, channels, like)
+        self.has_state = bool(state.running_cov + state.weight + state.bias)
+        matrix, offset = _weight_and_bias(state, channels, like)
         mean = torch.zeros_like(offset)
         if not self.from_batch:
-            whitening = running_whitening(call.running_cov[0].movedim(0, -1), settings)
-            mean = call.running_mean[0].double() if self.centre else mean
+            whitening = running_whitening(state.running_cov[0].movedim(0, -1), spec)
+            mean = state.running_mean[0].double() if self.centre else mean
             matrix = matrix @ whitening.movedim(-1, 0) if self.scale else matrix
         (xx, xy), (yx, yy) = matrix.permute(1, 2, 0)
         # All are laid out as halves. A row of the matrix multiplies the part itself, or the other.
@@ -117,16 +116,17 @@ class PerSampleWhitening(nn.Module):
 
     coefficients: Tensor
 
-    def __init__(self, call: Call, channels: int, first_axis: int, like: Tensor) -> None:
+    def __init__(
+        self, spec: Spec, state: State, channels: int, first_axis: int, like: Tensor
+    ) -> None:
         """The axes before `first_axis` are not pooled. The rest is as in `Whitening`."""
         super().__init__()
-        settings = call.settings
         self.first_axis, self.channels = first_axis, channels
-        self.sets = 1 if settings.pooling == ROWS else channels // settings.set_channels
-        self.statistic, self.eps = _STATISTICS[settings.statistic], float(settings.eps)
-        self.centre, self.scale = not moments_are_about_zero(settings), settings.scale
-        self.floor, self.has_state = FLOAT64_FLOOR, bool(call.weight + call.bias)
-        weight, bias = _weight_and_bias(call, channels, like)
+        self.sets = 1 if spec.pooling == ROWS else channels // spec.set_channels
+        self.statistic, self.eps = _STATISTICS[spec.statistic], float(spec.eps)
+        self.centre, self.scale = not moments_are_about_zero(spec), spec.scale
+        self.floor, self.has_state = FLOAT64_FLOOR, bool(state.weight + state.bias)
+        weight, bias = _weight_and_bias(state, channels, like)
         coefficients = torch.cat([weight.flatten(1), bias], 1).t().unsqueeze(-1)
         self.register_buffer("coefficients", coefficients.detach().to(like.dtype).contiguous())
 

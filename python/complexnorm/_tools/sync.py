@@ -3,24 +3,16 @@
 import warnings
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
-from .._drop_ins.children import warn_left_unsynchronised
-from .._layers.batch_norm import PLAIN_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
+from .._drop_ins.children import AnyRankBatchNorm, warn_left_unsynchronised
+from .._layers.batch_norm import UNSYNCHRONISED_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
 from .._layers.tracking import TrackingNorm
 from .tree import replace_modules
 
-_PLAIN_CLASS = "_class_before_sync"
-
-
-class AnyRankBatchNorm(RealBatchNorm):
-    """What a real SyncBatchNorm of unknown origin reverts to."""
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim < 2:
-            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
+_CLASS_BEFORE = "_class_before_sync"
 
 
 def convert_sync_batchnorm(
@@ -35,7 +27,9 @@ def convert_sync_batchnorm(
 
     def synchronised(module: nn.Module) -> nn.Module | None:
         if isinstance(module, TrackingNorm):
-            if type(module) in PLAIN_LAYERS:  # a subclass keeps its class, and so its behaviour
+            if (
+                type(module) in UNSYNCHRONISED_LAYERS
+            ):  # a subclass keeps its class, and so its behaviour
                 ranks = module._ranks
                 module.__class__ = SyncComplexBatchNorm  # in place, so that hooks stay bound to it
                 module._ranks = ranks
@@ -49,9 +43,9 @@ def convert_sync_batchnorm(
                     warn_left_unsynchronised(module)
                 return module
             converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
-            plain = getattr(module, _PLAIN_CLASS, type(module))
-            if plain in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-                setattr(converted, _PLAIN_CLASS, plain)
+            before = getattr(module, _CLASS_BEFORE, type(module))
+            if before in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                setattr(converted, _CLASS_BEFORE, before)
             return converted
         return None
 
@@ -62,15 +56,15 @@ def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
     """Undo :func:`convert_sync_batchnorm`, also for layers that were built synchronised."""
     for module in model.modules():
         if type(module) is SyncComplexBatchNorm:
-            by_ranks = {layer._ranks: layer for layer in PLAIN_LAYERS}
+            by_ranks = {layer._ranks: layer for layer in UNSYNCHRONISED_LAYERS}
             module.__class__ = by_ranks.get(module._ranks, ComplexBatchNorm)  # type: ignore[assignment]
         elif type(module) is nn.SyncBatchNorm:
-            module.__class__ = vars(module).pop(_PLAIN_CLASS, AnyRankBatchNorm)
+            module.__class__ = vars(module).pop(_CLASS_BEFORE, AnyRankBatchNorm)
             del module.process_group
         elif isinstance(module, nn.SyncBatchNorm):
             warnings.warn(
                 f"complexnorm left a {type(module).__name__} synchronised: it is a subclass of "
-                "SyncBatchNorm, whose own behaviour a plain layer would lose.",
+                "SyncBatchNorm, whose own behaviour an ordinary layer would lose.",
                 stacklevel=2,
             )
         if isinstance(module, TrackingNorm):

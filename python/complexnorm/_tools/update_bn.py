@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._core.torch_private import RealBatchNorm
-from .._drop_ins.split import SplitDropIn
+from .._drop_ins.two_norms import SplitDropIn
 from .._layers.tracking import TrackingNorm
 
 

@@ -1,0 +1,159 @@
+// The node that a forward leaves in autograd's graph.
+#pragma once
+
+#include <ATen/record_function.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <cstring>
+#include <string>
+
+#include "autograd/tensors.h"
+#include "binding/codes.h"
+
+namespace complexnorm::autograd {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// The arguments that can have a gradient, in the order of the node's edges.
+enum Role { kInput, kWeight, kBias, kSlope, kRoles };
+template <class T>
+using ByRole = std::array<T, kRoles>;
+
+// What backward needs besides tensors. The node keeps it as one string, since compiled autograd
+// would turn a bare number into a symbol. That string is also a cache key, so there is no padding.
+struct Plan {
+  binding::Codes codes;
+  double eps, negative_slope;
+  int64_t has_negative_slope;
+  ByRole<int64_t> counts;  // of tensors
+
+  std::optional<double> slope() const {
+    return has_negative_slope ? std::optional(negative_slope) : std::nullopt;
+  }
+  binding::Settings settings() const { return binding::settings_of(codes, eps, slope()); }
+};
+
+// A forward that has run.
+struct Outcome {
+  Plan plan;
+  Owned output;
+  at::Tensor statistics;
+  bool keeps_input;
+};
+
+struct Backward {
+  Plan plan;
+  ByRole<at::TensorList> saved;  // the input's list is empty if no gradient depends on it
+  const at::Tensor& statistics;
+  at::TensorList grad_output;
+  ByRole<bool> needs;
+};
+
+// Both of these return the gradients that are needed, in the order of their roles.
+
+inline std::optional<variable_list> backward_by_kernels(const Backward& b) {
+  ByRole<Owned> gradients;
+  const bool accepted = is_accepted([&] {
+    RECORD_FUNCTION("complexnorm::backward", c10::ArrayRef<const c10::IValue>());
+    for (int role = 0; role < kRoles; ++role) {
+      const at::TensorList models = b.saved[role].empty() ? b.grad_output : b.saved[role];
+      if (b.needs[role]) gradients[role] = allocate_each_like(borrow(models));
+    }
+    const auto read = [&](Role role) { return described(borrow(b.saved[role])); };
+    const auto written = [&](Role role) {
+      return described(borrow(gradients[role]), Access::kWrite);
+    };
+    binding::BackwardCall call;
+    call.settings = b.plan.settings();
+    call.grad_output = described(borrow(b.grad_output));
+    call.saved = read(kInput);
+    call.statistics = described(&b.statistics);
+    call.parameters = {read(kWeight), read(kBias), read(kSlope)};
+    call.grad_input = written(kInput);
+    call.gradients = {written(kWeight), written(kBias), written(kSlope)};
+    kernels_for(b.statistics)->backward(call);
+  });
+  if (!accepted) return std::nullopt;
+  variable_list all;
+  all.reserve(8);
+  for (Owned& each : gradients) std::move(each.begin(), each.end(), std::back_inserter(all));
+  return all;
+}
+
+// For higher derivatives, batched gradients, compiled autograd and modes that began after forward.
+inline variable_list backward_by_python(const Backward& b) {
+  const py::gil_scoped_acquire gil;
+  try {
+    std::array<int64_t, sizeof(binding::Codes) / sizeof(int64_t)> codes;
+    std::memcpy(codes.data(), &b.plan.codes, sizeof(codes));
+    const py::tuple none;
+    const py::tuple operands =
+        py::make_tuple(b.saved[kInput].vec(), b.saved[kWeight].vec(), b.saved[kBias].vec(),
+                       b.saved[kSlope].vec(), none, none, codes, b.plan.eps, b.plan.slope());
+    return py::module_::import("complexnorm._routes.autograd")
+        .attr("backward_for_unit")(operands, b.statistics, b.grad_output.vec(), b.needs)
+        .cast<variable_list>();
+  } catch (py::error_already_set& error) {
+    // Only this kind of exception keeps its Python type on the way through autograd's engine.
+    error.restore();
+    python_error persisted;
+    persisted.persist();
+    throw persisted;
+  }
+}
+
+struct Normalize : torch::autograd::Function<Normalize> {
+  static constexpr bool is_traceable = true;  // by compiled autograd
+
+  static variable_list forward(AutogradContext* ctx, at::TensorList operands,
+                               const Outcome& outcome) {
+    const Plan& plan = outcome.plan;
+    const at::TensorList kept = operands.slice(outcome.keeps_input ? 0 : plan.counts[kInput]);
+    variable_list saved(kept.size() + 1, outcome.statistics);
+    std::copy(kept.begin(), kept.end(), saved.begin());
+    ctx->save_for_backward(std::move(saved));
+    ctx->saved_data["plan"] = std::string(reinterpret_cast<const char*>(&plan), sizeof(Plan));
+    return {outcome.output.begin(), outcome.output.end()};
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grad_output) {
+    const variable_list saved = ctx->get_saved_variables();
+    Backward b{{}, {}, saved.back(), grad_output, {}};
+    std::memcpy(&b.plan, ctx->saved_data["plan"].toStringRef().data(), sizeof(Plan));
+    const ByRole<int64_t>& counts = b.plan.counts;
+    at::TensorList rest(saved.data(), saved.size() - 1);
+    for (const Role role : {kSlope, kBias, kWeight}) {
+      b.saved[role] = rest.slice(rest.size() - counts[role]);
+      rest = rest.slice(0, rest.size() - counts[role]);
+    }
+    b.saved[kInput] = rest;
+    size_t edges = 0;
+    for (int role = 0; role < kRoles; ++role) {
+      for (int64_t i = 0; i < counts[role]; ++i) b.needs[role] |= ctx->needs_input_grad(edges++);
+    }
+
+    std::optional<variable_list> needed;
+    if (!at::GradMode::is_enabled() && !thread_is_watched() &&
+        std::all_of(saved.begin(), saved.end(), is_ordinary) &&
+        std::all_of(grad_output.begin(), grad_output.end(), is_ordinary) &&
+        kernels_for(b.statistics)) {
+      needed = backward_by_kernels(b);
+    }
+    if (!needed) needed = backward_by_python(b);
+
+    variable_list gradients;
+    gradients.reserve(edges + 1);
+    for (size_t role = 0, next = 0; role < kRoles; ++role) {
+      for (int64_t i = 0; i < counts[role]; ++i) {
+        gradients.push_back(b.needs[role] ? std::move(needed->at(next++)) : at::Tensor());
+      }
+    }
+    gradients.emplace_back();  // for `outcome`
+    return gradients;
+  }
+};
+
+}  // namespace complexnorm::autograd

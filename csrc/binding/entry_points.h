@@ -1,0 +1,17 @@
+// What each binary hands to the autograd unit, in a Python capsule.
+#pragma once
+
+#include "binding/calls.h"
+
+namespace complexnorm::binding {
+
+struct EntryPoints {
+  // The capsule's name. Count it up whenever a struct of calls.h or tensor.h changes.
+  static constexpr const char* kVersion = "complexnorm.entry_points.1";
+
+  decltype(&binding::statistics_shape) statistics_shape;
+  decltype(&binding::forward) forward;
+  decltype(&binding::backward) backward;
+};
+
+}  // namespace complexnorm::binding

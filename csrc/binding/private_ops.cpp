@@ -1,0 +1,162 @@
+// The kernels of the ops that python/complexnorm/_kernels/ops.py declares.
+#include "binding/private_ops.h"
+
+#include <cstring>
+#include <utility>
+
+#include "binding/codes.h"
+#include "binding/entry_points.h"
+#include "binding/operands.h"
+#include "core/jobs.h"
+
+namespace py = pybind11;
+
+namespace complexnorm::binding {
+namespace {
+
+// While it lives, torch's profiler sees an entry of this name.
+class Profiled {
+ public:
+  explicit Profiled(const char* name) {
+    aoti_record_function_start(name, nullptr, nullptr, 0, &record_);
+  }
+  Profiled(const Profiled&) = delete;
+  Profiled& operator=(const Profiled&) = delete;
+  ~Profiled() { aoti_record_function_end(record_); }
+
+ private:
+  AtenRecordFunctionHandle record_ = nullptr;
+};
+
+List forward_op(const Operands& operands, const Maybe& gathered) {
+  const Profiled entry("complexnorm::forward");
+  List results = allocate_each_like(operands.input);
+  ForwardCall call = operands.forward_call(results);
+  call.gathered = described(gathered);
+  results.push_back(forward_with_statistics(call));
+  return results;
+}
+
+StableTensor forward_in_place_op(const Operands& operands, const Maybe& gathered) {
+  const Profiled entry("complexnorm::forward");
+  ForwardCall call = operands.forward_call(operands.input);
+  call.gathered = described(gathered);
+  return forward_with_statistics(call);
+}
+
+List replay_op(const Operands& operands, const StableTensor& statistics) {
+  const List output = allocate_each_like(operands.input);
+  ForwardCall call = operands.forward_call(output);
+  call.statistics = described(statistics);
+  call.replays = true;
+  forward(call);
+  return output;
+}
+
+StableTensor moments_op(const Operands& operands) {
+  const Layout layout = operands.settings.layout;
+  const StableTensor moments = allocate_records<Moments>("input", operands.input, layout);
+  reduce_moments(described(operands.input), layout, described(moments, Access::kWrite));
+  return moments;
+}
+
+// Returns the gradients that `needs` asks for. Its fifth flag asks for this rank's sums.
+List backward_op(const Operands& operands, const StableTensor& statistics, const List& grad_output,
+                 const std::vector<bool>& needs, bool from_output, const Maybe& all_sums) {
+  const Profiled entry("complexnorm::backward");
+  if (needs.size() != 5) reject("needs", "have 5 entries", std::to_string(needs.size()));
+  const Gradients gradients = allocate_gradients(operands, grad_output, needs);
+  List own_sums;
+  if (needs[4]) {
+    const Layout layout = operands.settings.layout;
+    own_sums = {allocate_records<AffineGradients>("grad_output", grad_output, layout)};
+  }
+  BackwardCall call = backward_call(operands, statistics, grad_output, gradients);
+  call.saved_is_output = from_output;
+  call.own_sums = described(own_sums, Access::kWrite);
+  call.all_sums = described(all_sums);
+  backward(call);
+
+  List results = gradients.input;
+  for (const List& more : {gradients.weight, gradients.bias, gradients.slope, own_sums}) {
+    results.insert(results.end(), more.begin(), more.end());
+  }
+  return results;
+}
+
+void test_invertibility_op(const Operands& operands, torch::headeronly::ScalarType dtype,
+                           int64_t channels, const StableTensor& flag) {
+  test_invertibility({channels, element_type(dtype).dtype, operands.settings, operands.parameters(),
+                      description_of(flag, Access::kWrite)});
+}
+
+// Whether this forward runs inside a backward, as activation checkpointing makes it do. The stable
+// ABI cannot tell, and a compiled graph has to ask each time that it runs.
+bool is_recomputing() {
+  const py::gil_scoped_acquire gil;
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> current_backward;
+  current_backward.call_once_and_store_result([] {
+    return py::module_::import("complexnorm._core.torch_private").attr("current_backward");
+  });
+  return current_backward.get_stored()().cast<int64_t>() != -1;
+}
+
+void update_op(const StableTensor& statistics, const List& running_mean, const List& running_cov,
+               const List& counters, int64_t mean_packing, int64_t cov_packing,
+               std::optional<double> momentum, const Maybe& momentum_tensor, int64_t correction,
+               double eps) {
+  if (is_recomputing()) return;
+  Packings packings;
+  packings.running_mean = Packing(mean_packing);
+  packings.running_cov = Packing(cov_packing);
+  update_running_statistics({described(statistics),
+                             described(running_mean, Access::kWrite),
+                             described(running_cov, Access::kWrite),
+                             packings,
+                             {momentum, described(momentum_tensor),
+                              described(counters, Access::kWrite), correction, eps}});
+}
+
+Codes checked_codes(const std::vector<int64_t>& values) {
+  if (values.size() * sizeof(int64_t) != sizeof(Codes)) {
+    reject("codes", "have an entry for each setting", std::to_string(values.size()));
+  }
+  Codes codes;
+  std::memcpy(&codes, values.data(), sizeof(Codes));
+  return codes;
+}
+
+// Most of the ops start with the same nine arguments, which this gathers for them.
+template <auto op>
+struct WithOperands;
+
+template <class Result, class... Rest, Result (*op)(const Operands&, Rest...)>
+struct WithOperands<op> {
+  static Result run(List input, List weight, List bias, List slope, List running_mean,
+                    List running_cov, const std::vector<int64_t>& codes, double eps,
+                    std::optional<double> negative_slope, Rest... rest) {
+    return op({std::move(input), std::move(weight), std::move(bias), std::move(slope),
+               std::move(running_mean), std::move(running_cov),
+               settings_of(checked_codes(codes), eps, negative_slope)},
+              rest...);
+  }
+};
+
+}  // namespace
+
+void implement_private_ops(torch::stable::detail::StableLibrary& library) {
+  library.impl("_forward", TORCH_BOX(&WithOperands<forward_op>::run));
+  library.impl("_forward_in_place", TORCH_BOX(&WithOperands<forward_in_place_op>::run));
+  library.impl("_replay", TORCH_BOX(&WithOperands<replay_op>::run));
+  library.impl("_moments", TORCH_BOX(&WithOperands<moments_op>::run));
+  library.impl("_backward", TORCH_BOX(&WithOperands<backward_op>::run));
+  library.impl("_test_invertibility", TORCH_BOX(&WithOperands<test_invertibility_op>::run));
+  library.impl("_update", TORCH_BOX(&update_op));
+}
+
+py::capsule entry_points() {
+  static constexpr EntryPoints kEntryPoints{statistics_shape, forward, backward};
+  return py::capsule(&kEntryPoints, EntryPoints::kVersion);
+}
+
+}  // namespace complexnorm::binding
