@@ -87,12 +87,15 @@ inline std::optional<variable_list> backward_by_kernels(const Backward& b) {
 inline variable_list backward_by_python(const Backward& b) {
   const py::gil_scoped_acquire gil;
   try {
-    std::array<int64_t, sizeof(binding::Codes) / sizeof(int64_t)> codes;
-    std::memcpy(codes.data(), &b.plan.codes, sizeof(codes));
-    const py::tuple none;
+    binding::Codes codes = b.plan.codes;
+    variable_list state;
+    for (const Role role : {kWeight, kBias, kSlope}) {
+      codes.counts[role - kWeight] = b.saved[role].size();
+      state.insert(state.end(), b.saved[role].begin(), b.saved[role].end());
+    }
+    const auto values = bit_cast<std::array<int64_t, sizeof(codes) / sizeof(int64_t)>>(codes);
     const py::tuple operands =
-        py::make_tuple(b.saved[kInput].vec(), b.saved[kWeight].vec(), b.saved[kBias].vec(),
-                       b.saved[kSlope].vec(), none, none, codes, b.plan.eps, b.plan.slope());
+        py::make_tuple(b.saved[kInput].vec(), state, values, b.plan.eps, b.plan.slope());
     return py::module_::import("complexnorm._routes.autograd")
         .attr("backward_for_unit")(operands, b.statistics, b.grad_output.vec(), b.needs)
         .cast<variable_list>();

@@ -8,7 +8,7 @@
 namespace complexnorm::autograd {
 
 struct Call {
-  Plan plan;
+  Plan plan{};
   ByRole<Borrowed> operands;
   Borrowed running_mean, running_cov, counters;
   std::optional<binding::Update> update;  // without its counters

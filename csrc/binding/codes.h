@@ -13,6 +13,8 @@ namespace complexnorm::binding {
 struct Codes {
   int64_t layout, channel_dim, pooling, set_channels, statistic, correction, batch_statistics;
   std::array<int64_t, 4> packings;
+  std::array<int64_t, 5>
+      counts;  // of the tensors of weight, bias, slope, running mean and covariance
 };
 
 inline Settings settings_of(const Codes& codes, double eps, std::optional<double> negative_slope) {

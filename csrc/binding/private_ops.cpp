@@ -2,7 +2,6 @@
 #include "binding/private_ops.h"
 
 #include <cstring>
-#include <utility>
 
 #include "binding/codes.h"
 #include "binding/entry_points.h"
@@ -126,18 +125,27 @@ Codes checked_codes(const std::vector<int64_t>& values) {
   return codes;
 }
 
-// Most of the ops start with the same nine arguments, which this gathers for them.
+// Most of the ops start with the same five arguments, which this gathers for them. The state comes
+// in one list, since each list costs a microsecond on its way from Python.
 template <auto op>
 struct WithOperands;
 
 template <class Result, class... Rest, Result (*op)(const Operands&, Rest...)>
 struct WithOperands<op> {
-  static Result run(List input, List weight, List bias, List slope, List running_mean,
-                    List running_cov, const std::vector<int64_t>& codes, double eps,
-                    std::optional<double> negative_slope, Rest... rest) {
-    return op({std::move(input), std::move(weight), std::move(bias), std::move(slope),
-               std::move(running_mean), std::move(running_cov),
-               settings_of(checked_codes(codes), eps, negative_slope)},
+  static Result run(const List& input, const List& state, const std::vector<int64_t>& values,
+                    double eps, std::optional<double> negative_slope, Rest... rest) {
+    const Codes codes = checked_codes(values);
+    auto next = state.begin();
+    const auto take = [&](int role) {
+      const int64_t count = codes.counts[role];
+      if (count < 0 || count > state.end() - next) {
+        reject("state", "hold the tensors that the codes count", std::to_string(state.size()));
+      }
+      next += count;
+      return List(next - count, next);
+    };
+    return op({input, take(0), take(1), take(2), take(3), take(4),
+               settings_of(codes, eps, negative_slope)},
               rest...);
   }
 };

@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "binding/temporaries.h"
 
@@ -61,6 +62,20 @@ StableTensor allocate_on(const Device& device, Make make) {
   }
 }
 
+// This takes a quarter of the time of torch::stable::empty, which looks its op up by name.
+StableTensor allocate_strided(Shape sizes, Shape strides, ScalarType type, const Device& device) {
+  return allocate_on(device, [&] {
+    const bool is_cpu = device.type == Device::kCpu;
+    AtenTensorHandle handle = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+        sizes.size(), sizes.begin(), strides.begin(),
+        torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)),
+        is_cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), device.index,
+        &handle));
+    return StableTensor(handle);
+  });
+}
+
 Temporary hold(StableTensor tensor) {
   const auto owner = std::make_shared<StableTensor>(std::move(tensor));
   return {description_of(*owner, Access::kWrite), owner};
@@ -94,13 +109,16 @@ StableTensor borrow(const Tensor& tensor) {
 }
 
 StableTensor allocate_like(const StableTensor& model) {
-  return allocate_on(ours(model.device()), [&] { return torch::stable::empty_like(model); });
+  const Tensor x = description_of(model, Access::kRead);
+  if (x.is_contiguous()) return allocate_strided(x.sizes, x.strides, model.scalar_type(), x.device);
+  return allocate_on(x.device, [&] { return torch::stable::empty_like(model); });
 }
 
 StableTensor allocate(Shape sizes, ScalarType type, const Device& device) {
-  return allocate_on(device, [&] {
-    return torch::stable::empty(stable(sizes), type, /*layout=*/std::nullopt, stable(device));
-  });
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t i = sizes.size(); i-- > 1;)
+    strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
+  return allocate_strided(sizes, {strides.data(), strides.size()}, type, device);
 }
 
 Temporary temporary_like(const Tensor& model) { return hold(allocate_like(borrow(model))); }

@@ -10,12 +10,11 @@ raw = torch.ops.complexnorm
 OPS = ["batch_norm", "batch_norm_backward", "_normalize", "_forward", "_forward_in_place"]
 OPS += ["_replay", "_backward", "_update"]
 LAYOUTS = {"complex": 0, "pair": 0, "last": 1, "halves": 2}
+ROLES = ("weight", "bias", "slope", "running_mean", "running_cov")
 CODES = {"layout": 0, "channel_dim": 1, "pooling": 0, "set_channels": 1, "statistic": 0}
 CODES |= {"correction": 0, "batch_statistics": 0, **dict.fromkeys(range(4), 0)}
-UNREAD = {
-    "_replay": ("running_mean", "running_cov"),
-    "_backward": ("running_mean", "running_cov", "eps"),
-}
+CODES |= {f"count of {role}": 1 for role in ROLES}
+UNREAD = {"_replay": ROLES[3:], "_backward": (*ROLES[3:], "eps")}
 
 
 def good_arguments(op, device):
@@ -50,13 +49,13 @@ def good_arguments(op, device):
         "channel_dim": 1,
         "codes": list(CODES.values()),
     }
-    if op.name().startswith("complexnorm::_"):
-        for name in ("weight", "bias", "slope", "running_mean", "running_cov"):
-            values[name] = [values[name]]
+    values["state"] = [values[role] for role in ROLES]
+    if op is raw._update.default:
+        values.update({name: [values[name]] for name in ROLES[3:]})
     return {argument.name: values[argument.name] for argument in op._schema.arguments}
 
 
-def spoiled(name, value, written):
+def spoiled(name, value, written, unread=()):
     if isinstance(value, torch.Tensor):
         yield value.int()
         yield value.new_ones(2, 7)
@@ -70,6 +69,11 @@ def spoiled(name, value, written):
             yield None
         if value.is_cuda:
             yield value.cpu()
+    elif name == "state":
+        yield value[:-1]
+        for i, role in enumerate(ROLES):
+            for bad in () if role in unread else spoiled(role, value[i], False):
+                yield [*value[:i], *([] if bad is None else [bad]), *value[i + 1 :]]
     elif name == "codes":
         yield value[1:]
         for code in CODES:
@@ -85,6 +89,7 @@ def spoiled(name, value, written):
     else:
         yield from {
             "eps": [-1.0, float("nan")],
+            "count of bias": [-1, 2],
             "correction": [2],
             "statistic": [-1, 4],
             "pooling": [-1, 2, 3],
@@ -103,9 +108,9 @@ def test_every_bad_argument_raises_before_anything_is_written(name, device):
         value = good_arguments(op, device)[argument.name]
         if argument.name in UNREAD.get(name, ()):
             continue
-        for bad in spoiled(argument.name, value, argument.is_write):
+        for bad in spoiled(argument.name, value, argument.is_write, UNREAD.get(name, ())):
             arguments = {**good_arguments(op, device), argument.name: bad}
-            with pytest.raises((ValueError, RuntimeError), match="complexnorm"):
+            with pytest.raises((ValueError, RuntimeError), match=r"complexnorm|to unpack"):
                 op(*arguments.values())
             untouched = good_arguments(op, device)
             del arguments[argument.name], untouched[argument.name]
@@ -160,7 +165,8 @@ def test_opcheck_of_private_ops(name, device):
     arguments = good_arguments(op, device)
     if name == "_normalize":
         arguments.update(
-            input=list(as_leaf(tuple(arguments["input"]))), weight=[as_leaf(arguments["weight"][0])]
+            input=list(as_leaf(tuple(arguments["input"]))),
+            state=[as_leaf(arguments["state"][0]), *arguments["state"][1:]],
         )
     torch.library.opcheck(op, tuple(arguments.values()))
 

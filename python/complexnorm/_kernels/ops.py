@@ -6,6 +6,7 @@ may change in any release.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,10 +31,7 @@ from .._core.packing import Packing, Packings, unpack
 
 library = torch.library.Library("complexnorm", "FRAGMENT")
 
-OPERANDS = (
-    "Tensor[] input, Tensor[] weight, Tensor[] bias, Tensor[] slope, Tensor[] running_mean, "
-    "Tensor[] running_cov, int[] codes, float eps, float? negative_slope"
-)
+OPERANDS = "Tensor[] input, Tensor[] state, int[] codes, float eps, float? negative_slope"
 UPDATE_SCHEMA = (
     "(Tensor statistics, Tensor(a!)[] running_mean, Tensor(b!)[] running_cov, "
     "Tensor(c!)[] counters, int mean_packing, int cov_packing, float? momentum, "
@@ -44,21 +42,32 @@ UPDATE_SCHEMA = (
 def operands_of(call: Call) -> tuple[Any, ...]:
     """List the values of OPERANDS. csrc/binding/codes.h has the same order."""
     input, form, spec, state = call
-    running = ((), ()) if spec.batch_statistics else state[2:4]
+    roles = (
+        state.weight,
+        state.bias,
+        state.slope,
+        *(((), ()) if spec.batch_statistics else state[2:4]),
+    )
     pooling = spec.pooling, spec.set_channels, spec.statistic, spec.correction
-    codes = *form[:2], *pooling, int(spec.batch_statistics), *map(int, spec.packings)
+    codes = (
+        *form[:2],
+        *pooling,
+        *map(int, (spec.batch_statistics, *spec.packings)),
+        *map(len, roles),
+    )
     slope = None if spec.negative_slope is None else float(spec.negative_slope)
-    return input, state.weight, state.bias, state.slope, *running, codes, float(spec.eps), slope
+    return input, sum(roles, ()), codes, float(spec.eps), slope
 
 
-def call_of(*operands: Any) -> Call:
+def call_of(input: Any, state: Any, codes: Sequence[int], eps: float, negative_slope: Any) -> Call:
     """Invert `operands_of`."""
-    *tensors, codes, eps, negative_slope = operands
-    input, weight, bias, slope, mean, cov = map(tuple, tensors)
-    layout, channel_dim, pooling, members, statistic, correction, from_batch, *packings = codes
-    spec = Spec(eps, statistic, pooling, members, bool(from_batch), packings=Packings(*packings))
+    layout, channel_dim, pooling, members, statistic, correction, from_batch = codes[:7]
+    tensors = iter(state)
+    weight, bias, slope, mean, cov = [tuple(islice(tensors, count)) for count in codes[11:]]
+    spec = Spec(eps, statistic, pooling, members, bool(from_batch), packings=Packings(*codes[7:11]))
     spec = spec._replace(correction=correction, negative_slope=negative_slope)
-    return Call(input, Form(layout, channel_dim), spec, State(weight, bias, mean, cov, (), slope))
+    form = Form(layout, channel_dim)
+    return Call(tuple(input), form, spec, State(weight, bias, mean, cov, (), slope))
 
 
 def empty_results(call: Call) -> list[Tensor]:
@@ -72,12 +81,12 @@ def empty_results(call: Call) -> list[Tensor]:
 
 
 def fake_forward(*arguments: Any) -> list[Tensor]:
-    return empty_results(call_of(*arguments[:9]))
+    return empty_results(call_of(*arguments[:5]))
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    input, weight, bias, slope = arguments[:4]
-    statistics, grad_output, needs = arguments[9:12]
+    input, weight, bias, slope = call_of(*arguments[:5]).differentiable()
+    statistics, grad_output, needs = arguments[5:8]
     sums = statistics.new_empty(statistics.shape[0], 6)
     models = zip(needs, (input or grad_output, weight, bias, slope, [sums]), strict=True)
     return [torch.empty_like(tensor) for need, each in models if need for tensor in each]
