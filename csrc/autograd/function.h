@@ -6,7 +6,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <cstring>
 #include <string>
 
 #include "autograd/tensors.h"
@@ -35,6 +34,23 @@ struct Plan {
   }
   binding::Settings settings() const { return binding::settings_of(codes, eps, slope()); }
 };
+
+// Two letters for each byte, since the string may pass through Python as text.
+inline std::string to_text(const Plan& plan) {
+  const auto bytes = bit_cast<std::array<uint8_t, sizeof(Plan)>>(plan);
+  std::array<char, 2 * sizeof(Plan)> text;
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    text[i] = '@' | bytes[i] >> 4;
+    text[bytes.size() + i] = '@' | (bytes[i] & 15);
+  }
+  return {text.data(), text.size()};
+}
+
+inline Plan from_text(const std::string& text) {
+  std::array<uint8_t, sizeof(Plan)> bytes;
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = text[i] << 4 | (text[bytes.size() + i] & 15);
+  return bit_cast<Plan>(bytes);
+}
 
 // A forward that has run.
 struct Outcome {
@@ -118,14 +134,14 @@ struct Normalize : torch::autograd::Function<Normalize> {
     variable_list saved(kept.size() + 1, outcome.statistics);
     std::copy(kept.begin(), kept.end(), saved.begin());
     ctx->save_for_backward(std::move(saved));
-    ctx->saved_data["plan"] = std::string(reinterpret_cast<const char*>(&plan), sizeof(Plan));
+    ctx->saved_data["plan"] = to_text(plan);
     return {outcome.output.begin(), outcome.output.end()};
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list grad_output) {
     const variable_list saved = ctx->get_saved_variables();
-    Backward b{{}, {}, saved.back(), grad_output, {}};
-    std::memcpy(&b.plan, ctx->saved_data["plan"].toStringRef().data(), sizeof(Plan));
+    const Plan plan = from_text(ctx->saved_data["plan"].toStringRef());
+    Backward b{plan, {}, saved.back(), grad_output, {}};
     const ByRole<int64_t>& counts = b.plan.counts;
     at::TensorList rest(saved.data(), saved.size() - 1);
     for (const Role role : {kSlope, kBias, kWeight}) {

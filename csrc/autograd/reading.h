@@ -16,7 +16,8 @@ struct Call {
 
 template <size_t kCount>
 std::array<py::handle, kCount> fields(py::handle tuple) {
-  TORCH_INTERNAL_ASSERT(PyTuple_Check(tuple.ptr()) && PyTuple_GET_SIZE(tuple.ptr()) == kCount);
+  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != kCount)
+    throw py::cast_error();
   std::array<py::handle, kCount> result;
   for (size_t i = 0; i < kCount; ++i) result[i] = PyTuple_GET_ITEM(tuple.ptr(), i);
   return result;
@@ -117,8 +118,9 @@ inline bool read_form(py::handle form, Call& call) {
   if (pools_batch && codes.batch_statistics && values == found) return false;
   if (!channels.is_none() && integer(channels) != found) return false;
   if (!ndims.is_none() && !holds(ndims, ndim)) return false;
-  return row.is_none() || (py::len(row) == 1 && integer(fields<1>(row)[0]) == found &&
-                           x.is_contiguous() && parts[parts.size() - 1]->is_contiguous());
+  return row.is_none() ||
+         (PyTuple_Check(row.ptr()) && py::len(row) == 1 && integer(fields<1>(row)[0]) == found &&
+          x.is_contiguous() && parts[parts.size() - 1]->is_contiguous());
 }
 
 }  // namespace complexnorm::autograd

@@ -53,6 +53,10 @@ inline bool any_requires_grad(const Borrowed& tensors) {
   return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::requires_grad));
 }
 
+inline bool any_is_inference(const Borrowed& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::is_inference));
+}
+
 inline Borrowed borrow(at::TensorList tensors) {
   Borrowed result;
   for (const at::Tensor& tensor : tensors) result.push_back(&tensor);

@@ -82,6 +82,9 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const binding::EntryPoints* const kernels = kernels_for(*call.operands[kInput][0]);
   const bool records = at::GradMode::is_enabled() &&
                        std::any_of(call.operands.begin(), call.operands.end(), any_requires_grad);
+  if (records && std::any_of(call.operands.begin(), call.operands.end(), any_is_inference)) {
+    Py_RETURN_NONE;  // saving it would raise, and only after the running statistics have moved
+  }
   Outcome outcome{call.plan, {}, {}, records && backward_reads_samples(call)};
   if (!kernels || !is_accepted([&] { run(call, *kernels, records, outcome); })) Py_RETURN_NONE;
 

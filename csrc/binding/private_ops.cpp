@@ -36,13 +36,6 @@ List forward_op(const Operands& operands, const Maybe& gathered) {
   return results;
 }
 
-StableTensor forward_in_place_op(const Operands& operands, const Maybe& gathered) {
-  const Profiled entry("complexnorm::forward");
-  ForwardCall call = operands.forward_call(operands.input);
-  call.gathered = described(gathered);
-  return forward_with_statistics(call);
-}
-
 List replay_op(const Operands& operands, const StableTensor& statistics) {
   const List output = allocate_each_like(operands.input);
   ForwardCall call = operands.forward_call(output);
@@ -100,21 +93,46 @@ bool is_recomputing() {
   return current_backward.get_stored()().cast<int64_t>() != -1;
 }
 
-void update_op(const StableTensor& statistics, const List& running_mean, const List& running_cov,
-               const List& counters, int64_t mean_packing, int64_t cov_packing,
-               std::optional<double> momentum, const Maybe& momentum_tensor, int64_t correction,
-               double eps) {
-  if (is_recomputing()) return;
-  Packings packings;
-  packings.running_mean = Packing(mean_packing);
-  packings.running_cov = Packing(cov_packing);
-  update_running_statistics({described(statistics),
-                             described(running_mean, Access::kWrite),
-                             described(running_cov, Access::kWrite),
-                             packings,
-                             {momentum, described(momentum_tensor),
-                              described(counters, Access::kWrite), correction, eps}});
+UpdateCall update_call(const List& running_mean, const List& running_cov, const List& counters,
+                       int64_t mean_packing, int64_t cov_packing, std::optional<double> momentum,
+                       const Maybe& momentum_tensor, int64_t correction, double eps) {
+  return {
+      /*statistics=*/{},
+      described(running_mean, Access::kWrite),
+      described(running_cov, Access::kWrite),
+      {Packing::kNative, Packing::kNative, Packing(mean_packing), Packing(cov_packing)},
+      {momentum, described(momentum_tensor), described(counters, Access::kWrite), correction, eps}};
 }
+
+// Two ops end in the arguments of `update_call`.
+template <auto = update_call>
+struct Updating;
+
+template <class... Arguments, UpdateCall (*read)(Arguments...)>
+struct Updating<read> {
+  static void update(const StableTensor& statistics, Arguments... arguments) {
+    if (is_recomputing()) return;
+    UpdateCall call = read(arguments...);
+    call.statistics = described(statistics);
+    update_running_statistics(call);
+  }
+
+  // With the update, if there are running statistics: it has to be checked before the input is
+  // lost.
+  static StableTensor forward_in_place(const Operands& operands, const Maybe& gathered,
+                                       Arguments... arguments) {
+    const Profiled entry("complexnorm::forward");
+    ForwardCall call = operands.forward_call(operands.input);
+    call.gathered = described(gathered);
+    if (const UpdateCall update = read(arguments...);
+        !update.running_mean.empty() && !is_recomputing()) {
+      call.running_mean = update.running_mean;
+      call.running_cov = update.running_cov;
+      call.update = update.update;
+    }
+    return forward_with_statistics(call);
+  }
+};
 
 Codes checked_codes(const std::vector<int64_t>& values) {
   if (values.size() * sizeof(int64_t) != sizeof(Codes)) {
@@ -154,12 +172,12 @@ struct WithOperands<op> {
 
 void implement_private_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("_forward", TORCH_BOX(&WithOperands<forward_op>::run));
-  library.impl("_forward_in_place", TORCH_BOX(&WithOperands<forward_in_place_op>::run));
+  library.impl("_forward_in_place", TORCH_BOX(&WithOperands<Updating<>::forward_in_place>::run));
   library.impl("_replay", TORCH_BOX(&WithOperands<replay_op>::run));
   library.impl("_moments", TORCH_BOX(&WithOperands<moments_op>::run));
   library.impl("_backward", TORCH_BOX(&WithOperands<backward_op>::run));
   library.impl("_test_invertibility", TORCH_BOX(&WithOperands<test_invertibility_op>::run));
-  library.impl("_update", TORCH_BOX(&update_op));
+  library.impl("_update", TORCH_BOX(&Updating<>::update));
 }
 
 py::capsule entry_points() {

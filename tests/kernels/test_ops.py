@@ -14,7 +14,9 @@ ROLES = ("weight", "bias", "slope", "running_mean", "running_cov")
 CODES = {"layout": 0, "channel_dim": 1, "pooling": 0, "set_channels": 1, "statistic": 0}
 CODES |= {"correction": 0, "batch_statistics": 0, **dict.fromkeys(range(4), 0)}
 CODES |= {f"count of {role}": 1 for role in ROLES}
-UNREAD = {"_replay": ROLES[3:], "_backward": (*ROLES[3:], "eps")}
+# In eval mode, as here, nothing is updated.
+UPDATED = (*ROLES[3:], "counters", "momentum_tensor", "correction", "stored_eps")
+UNREAD = {"_forward_in_place": UPDATED, "_replay": ROLES[3:], "_backward": (*ROLES[3:], "eps")}
 
 
 def good_arguments(op, device):
@@ -42,6 +44,7 @@ def good_arguments(op, device):
         "gathered": None,
         "all_sums": None,
         "eps": 1e-5,
+        "stored_eps": 0.0,
         "batch_statistics": True,
         "whiten": True,
         "correction": 0,
@@ -49,8 +52,8 @@ def good_arguments(op, device):
         "channel_dim": 1,
         "codes": list(CODES.values()),
     }
-    values["state"] = [values[role] for role in ROLES]
-    if op is raw._update.default:
+    values["state"] = [values[role].clone() for role in ROLES]
+    if op in (raw._update.default, raw._forward_in_place.default):
         values.update({name: [values[name]] for name in ROLES[3:]})
     return {argument.name: values[argument.name] for argument in op._schema.arguments}
 
@@ -90,6 +93,7 @@ def spoiled(name, value, written, unread=()):
         yield from {
             "eps": [-1.0, float("nan")],
             "count of bias": [-1, 2],
+            "stored_eps": [-1.0],
             "correction": [2],
             "statistic": [-1, 4],
             "pooling": [-1, 2, 3],
@@ -104,13 +108,14 @@ def spoiled(name, value, written, unread=()):
 def test_every_bad_argument_raises_before_anything_is_written(name, device):
     op = getattr(raw, name).default
     op(*good_arguments(op, device).values())
+    message = None if name == "_normalize" else "complexnorm"  # Python reads its codes first
     for argument in op._schema.arguments:
         value = good_arguments(op, device)[argument.name]
         if argument.name in UNREAD.get(name, ()):
             continue
         for bad in spoiled(argument.name, value, argument.is_write, UNREAD.get(name, ())):
             arguments = {**good_arguments(op, device), argument.name: bad}
-            with pytest.raises((ValueError, RuntimeError), match=r"complexnorm|to unpack"):
+            with pytest.raises((ValueError, RuntimeError), match=message):
                 op(*arguments.values())
             untouched = good_arguments(op, device)
             del arguments[argument.name], untouched[argument.name]

@@ -16,6 +16,7 @@ from tests.support import oracle
 from tests.support.forms import FORMS, layout_of, map_parts, to_complex, to_form
 from tests.support.per_sample_layers import LAYERS, build, every_per_sample_layer, exact, sample
 from tests.support.state import assert_state_equal, snapshot
+from tests.support.watchers import needs_torchscript
 
 
 @every_per_sample_layer
@@ -237,3 +238,38 @@ def test_circular_batch_norm_keeps_the_whole_covariance_and_uses_its_trace(
     oracle.assert_close(cn.for_inference(layer)(z), expected)
     layer.running_mean = layer.running_cov = None
     oracle.assert_close(cn.for_inference(layer)(z), oracle.layer_output(layer, z))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "value"),
+    [
+        (cn.ComplexLayerNorm(4), "activation", torch.nn.ReLU()),
+        (cn.ComplexRMSNorm(4), "inplace", True),
+        (cn.ComplexGroupNorm(2, 4), "inplace", True),
+    ],
+)
+def test_option_of_another_kind_of_norm_is_refused_and_not_ignored(layer, name, value):
+    with pytest.raises(ValueError, match=name):
+        setattr(layer, name, value)
+
+
+def test_subclass_may_use_such_a_name_itself():
+    class Activated(cn.ComplexLayerNorm):
+        def forward(self, x):
+            return self.activation(super().forward(x))
+
+    layer = Activated(4, layout="last")
+    layer.activation = torch.nn.ReLU()
+    assert layer(torch.randn(3, 4, 2)).min() == 0
+
+
+def test_rows_give_a_contiguous_output_even_if_the_parts_were_moved_last():
+    x = torch.randn(5, 2, 3, 4).movedim(1, -1)
+    assert cn.ComplexLayerNorm(4, layout="last")(x).is_contiguous()
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_trace_restores_the_shape_even_if_flat_rows_happened_to_have_it():
+    traced = torch.jit.trace(cn.ComplexLayerNorm((1, 4)), torch.randn(1, 1, 4, dtype=torch.cfloat))
+    assert traced(torch.randn(5, 1, 4, dtype=torch.cfloat)).shape == (5, 1, 4)

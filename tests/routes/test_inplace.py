@@ -13,6 +13,7 @@ from complexnorm import ops
 from tests.support import oracle
 from tests.support.forms import FORMS, layout_of, parts_of, to_complex, to_form
 from tests.support.state import assert_state_equal, snapshot
+from tests.support.watchers import LoggingDispatchMode
 
 INVERTIBLE = {
     "negative": [[-1.0, 0.2], [0.1, -0.5]],
@@ -207,3 +208,19 @@ def test_fake_tensors_give_shapes():
         norm = cn.ComplexBatchNorm(3, inplace=True)
         norm(torch.empty(4, 3, dtype=torch.complex64)).real.sum().backward()
     assert norm.weight.grad.shape == (3, 2, 2)
+
+
+BAD_STATE = {
+    "running_cov": lambda cov: cov[:1].expand_as(cov),
+    "num_batches_tracked": lambda counter: counter.float(),
+}
+
+
+@pytest.mark.parametrize("name", BAD_STATE)
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, LoggingDispatchMode])
+def test_update_that_is_refused_leaves_the_input_as_it_was(name, context, device):
+    norm, x = build(device), oracle.sample((4, 3, 5), device)
+    setattr(norm, name, BAD_STATE[name](getattr(norm, name)))
+    with context(), pytest.raises((ValueError, RuntimeError), match=name):
+        norm(x)
+    assert torch.equal(x, oracle.sample((4, 3, 5), device))

@@ -74,3 +74,22 @@ def test_second_derivative_of_an_empty_complex_batch(name, shape, device, backen
     gradient.abs().sum().backward()
     assert z.grad.shape == shape
     assert not layer.weight.grad.any()
+
+
+@every_layer
+@pytest.mark.parametrize("bytes_left", [0, 40])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_input_that_is_freed_before_backward_is_refused(name, bytes_left, create_graph, backend):
+    layer, (re, im) = LAYERS[name](), torch.randn(2, 5, 4, 3)
+    y, _ = layer((re, im))
+    im.untyped_storage().resize_(bytes_left)
+    with pytest.raises(ValueError, match="to have memory"):
+        torch.autograd.grad(y.sum(), layer.weight, create_graph=create_graph)
+
+
+@pytest.mark.parametrize("layer", [LAYERS["batch"](inplace=True), LAYERS["layer"]()], ids=str)
+def test_freed_input_is_refused_before_it_would_be_copied(layer, backend):
+    x = torch.zeros(2, 3, 4, 5, dtype=torch.cfloat)[1].transpose(0, 2)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="input to have memory"):
+        layer(x)

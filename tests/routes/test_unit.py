@@ -203,3 +203,20 @@ def test_forward_ad_in_another_thread_does_not_disturb_an_in_place_backward(devi
     finally:
         finished.set()
         thread.join()
+
+
+def test_input_that_cannot_be_saved_loses_no_state(device):
+    layer, x = layer_and_input("batch", "complex", device)
+    with torch.inference_mode():
+        x = x.clone()
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        layer(x)
+    assert layer.num_batches_tracked == 0
+
+
+def test_batched_gradient_of_the_second_part_alone(device):
+    layer, x = layer_and_input("batch", "pair", device)
+    _, im = layer(x)
+    directions = torch.randn(2, *im.shape, device=device)
+    (found,) = torch.autograd.grad(im, layer.weight, directions, True, is_grads_batched=True)
+    oracle.assert_close(found[1], *torch.autograd.grad(im, layer.weight, directions[1]))

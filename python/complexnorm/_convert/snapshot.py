@@ -153,8 +153,9 @@ def _restore_leaf(tensor: Tensor, grad: Tensor | None, requires_grad: bool) -> N
 
 
 def _restore_data(tensor: Tensor, data: Tensor) -> None:
-    """Undo `tensor.data = ...`, and a resize."""
-    if tensor.untyped_storage() is not data.untyped_storage() or tensor.shape != data.shape:
+    """Undo `tensor.data = ...`, and a change of shape or strides."""
+    was_moved = tensor.shape != data.shape or tensor.stride() != data.stride()
+    if was_moved or tensor.untyped_storage() is not data.untyped_storage():
         tensor.data = data
 
 

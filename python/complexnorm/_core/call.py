@@ -3,6 +3,7 @@
 csrc/autograd/reading.h reads Form, Spec, Update and State by the positions of their fields.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -103,6 +104,14 @@ class Call(NamedTuple):
         """Say for each of those whether autograd will ask for its gradient."""
         records = torch.is_grad_enabled()
         return [records and any(t.requires_grad for t in each) for each in self.differentiable()]
+
+    def statistics_shape(self) -> tuple[int, int]:
+        """Return the shape of the kernels' `statistics`, which has a row for each set."""
+        shape, pooling = self.input[0].shape, self.spec.pooling
+        if pooling == ROWS:
+            return math.prod(shape[: self.form.channel_dim]), ROW_STATISTICS_WIDTH
+        sets = channels_of(self.input, self.form) // self.spec.set_channels
+        return sets * shape[0] if pooling == GROUP else sets, STATISTICS_WIDTH
 
     def unpacked(self) -> "Call":
         """Return the call with its state in native shapes, and without the update."""

@@ -1,13 +1,15 @@
 """Checks single arguments, and words what is wrong with them."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .call import COMPLEX_OR_PAIR, HALVES, LAST
+from .torch_private import is_traced, is_zero_tensor, under_mode
 
 _LAYOUTS = {None: COMPLEX_OR_PAIR, "last": LAST, "halves": HALVES}
 REAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -85,3 +87,12 @@ def check_can_freeze(has_statistics: bool) -> None:
         raise ValueError(
             "use_global_stats=True needs running statistics, got track_running_stats=False"
         )
+
+
+def check_memory(name: str, tensors: Iterable[Tensor]) -> None:
+    """Refuse freed storage, as the binding does. Some of torch's own ops crash on it."""
+    for t in () if is_traced() or under_mode() else tensors:
+        if type(t) in (Tensor, nn.Parameter) and t.numel() and not is_zero_tensor(t):
+            last = sum(map(operator.mul, t.shape, t.stride())) - sum(t.stride())
+            if (t.storage_offset() + last) * t.element_size() >= t.untyped_storage().nbytes():
+                raise ValueError(f"complexnorm: expected {name} to have memory, but it is gone")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .call import COMPLEX_OR_PAIR, HALVES, LAST, Form, channels_of, count_samples
-from .checks import REAL_DTYPES, describe
+from .checks import REAL_DTYPES, check_memory, describe
 from .packing import Tensors
 
 Input = Tensor | tuple[Tensor, Tensor]
@@ -23,11 +23,11 @@ def as_input(tensors: Tensors) -> Input:
     return tensors[0] if len(tensors) == 1 else (tensors[0], tensors[1])
 
 
-def shaped_like(output: Tensors | Input, input: Input) -> Input:
-    """Give a result the shape of the input, whose axes may have been flattened or added to."""
-    shape = (input if isinstance(input, Tensor) else input[0]).shape
-    parts = (output,) if isinstance(output, Tensor) else output
-    return as_input(tuple([y if y.shape == shape else y.reshape(shape) for y in parts]))
+def shaped_like(output: Tensors, input: Input, form: Form) -> Input:
+    """Give a result the form and the shape of the input, whose rows `check_input` may flatten."""
+    x = input if isinstance(input, Tensor) else input[0]
+    is_flattened = form.row is not None and (len(form.row) > 1 or output[0].ndim != x.ndim)
+    return as_input(tuple([y.reshape_as(x) for y in output]) if is_flattened else output)
 
 
 def check_parts(input: Input, layout: int) -> tuple[Tensors, int, int]:
@@ -64,6 +64,7 @@ def check_input(input: Input, form: Form, name: str = "") -> tuple[Tensors, Form
     `name` is that of the argument which gave the number of channels.
     """
     parts, layout, ndim = check_parts(input, form.layout)
+    check_memory("input", parts)
     if form.row is not None:
         return _as_rows(parts, layout, ndim, form.row, form.keeps_strides)
     check_ndim(ndim, form.ndims)

@@ -53,6 +53,11 @@ def under_mode() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Tell whether the operations are being compiled, recorded or transformed."""
+    return torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform()
+
+
 def under_make_fx() -> bool:
     key = torch._C._TorchDispatchModeKey.PROXY
     modes = torch._C._get_dispatch_mode(key), torch._ops._get_dispatch_mode_pre_dispatch(key)

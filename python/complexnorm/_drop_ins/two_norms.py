@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core.call import GROUP, ROWS, SPLIT, Call, Form, Spec, State, channels_of, count_samples
-from .._core.checks import check_can_freeze, check_layout
+from .._core.checks import check_can_freeze, check_eps, check_layout
 from .._core.collectives import GroupHandle
 from .._core.input import Input, as_input, check_input, check_parts
 from .._core.packing import Tensors
@@ -183,7 +183,8 @@ class TwoNormsDropIn(WithChildren):
         state = _joint_state(re, im) if type(re) in KINDS and re.eps > 0 else None
         if state is not None and type(re) is nn.LayerNorm:
             form = Form(code, -1, row=re.normalized_shape, keeps_strides=True)
-            return self._run(input, form, Spec(re.eps, SPLIT, ROWS, packings=packings), state)
+            spec = Spec(check_eps(re.eps), SPLIT, ROWS, packings=packings)
+            return self._run(input, form, spec, state)
 
         parts, code, ndim = check_parts(input, code)
         form = Form(code, self.dim % ndim)
@@ -192,7 +193,7 @@ class TwoNormsDropIn(WithChildren):
             groups = re.num_groups if type(re) is nn.GroupNorm else channels
             has_sets = count_samples(parts, code) > parts[0].shape[0] * groups
             if has_sets and channels_of(parts, form) == channels:
-                spec = Spec(re.eps, SPLIT, GROUP, channels // groups, packings=packings)
+                spec = Spec(check_eps(re.eps), SPLIT, GROUP, channels // groups, packings=packings)
                 return self._run(input, form, spec, state)
         if self.activation is not None and ndim < _BATCHED_NDIM.get(type(re), 0):
             raise ValueError(f"with an activation, input needs a batch axis, got {ndim}D input")

@@ -4,7 +4,6 @@ They have no autograd, so a compiled graph runs them without any Python. They ar
 may change in any release.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
@@ -13,30 +12,17 @@ import torch
 from torch import Tensor
 
 from .._core import collectives
-from .._core.call import (
-    GROUP,
-    ROW_STATISTICS_WIDTH,
-    ROWS,
-    STATISTICS_WIDTH,
-    Backward,
-    Call,
-    Form,
-    Result,
-    Spec,
-    State,
-    Update,
-    channels_of,
-)
+from .._core.call import Backward, Call, Form, Result, Spec, State, Update, channels_of
 from .._core.packing import Packing, Packings, unpack
 
 library = torch.library.Library("complexnorm", "FRAGMENT")
 
 OPERANDS = "Tensor[] input, Tensor[] state, int[] codes, float eps, float? negative_slope"
-UPDATE_SCHEMA = (
-    "(Tensor statistics, Tensor(a!)[] running_mean, Tensor(b!)[] running_cov, "
-    "Tensor(c!)[] counters, int mean_packing, int cov_packing, float? momentum, "
-    "Tensor? momentum_tensor, int correction, float eps) -> ()"
+_UPDATED = (
+    "Tensor(b!)[] running_mean, Tensor(c!)[] running_cov, Tensor(d!)[] counters, int mean_packing, "
+    "int cov_packing, float? momentum, Tensor? momentum_tensor, int correction, float stored_eps"
 )
+UPDATE_SCHEMA = f"(Tensor statistics, {_UPDATED}) -> ()"
 
 
 def operands_of(call: Call) -> tuple[Any, ...]:
@@ -71,13 +57,9 @@ def call_of(input: Any, state: Any, codes: Sequence[int], eps: float, negative_s
 
 
 def empty_results(call: Call) -> list[Tensor]:
-    """Make tensors like a forward's output and its statistics, which have a row for each set."""
-    x, sets, width = call.input[0], channels_of(call.input, call.form), STATISTICS_WIDTH
-    if call.spec.pooling == ROWS:
-        sets, width = math.prod(x.shape[: call.form.channel_dim]), ROW_STATISTICS_WIDTH
-    elif call.spec.pooling == GROUP:
-        sets = x.shape[0] * (sets // call.spec.set_channels)
-    return [*map(torch.empty_like, call.input), x.new_empty((sets, width), dtype=torch.float64)]
+    """Make tensors like a forward's output and its statistics."""
+    statistics = call.input[0].new_empty(call.statistics_shape(), dtype=torch.float64)
+    return [*map(torch.empty_like, call.input), statistics]
 
 
 def fake_forward(*arguments: Any) -> list[Tensor]:
@@ -102,9 +84,8 @@ def define(name: str, schema: str, fake: Callable[..., Any] | None = None) -> An
 
 
 _FORWARD = define("_forward", f"({OPERANDS}, Tensor? gathered) -> Tensor[]", fake_forward)
-_FORWARD_IN_PLACE = define(
-    "_forward_in_place", f"({OPERANDS.replace('[]', '(a!)[]', 1)}, Tensor? gathered) -> Tensor"
-)
+_WRITTEN = OPERANDS.replace("Tensor[] input", "Tensor(a!)[] input")
+_IN_PLACE = define("_forward_in_place", f"({_WRITTEN}, Tensor? gathered, {_UPDATED}) -> Tensor")
 _MOMENTS = define("_moments", f"({OPERANDS}) -> Tensor")
 _REPLAY = define("_replay", f"({OPERANDS}, Tensor statistics) -> Tensor[]")
 _BACKWARD = define(
@@ -129,12 +110,14 @@ def _run(op: Any, call: Call, *arguments: Any) -> Any:
 
 
 def forward(call: Call) -> Result:
-    """Run the kernels, without the update and outside autograd."""
+    """Run the kernels, outside autograd. Only in place does that include the update."""
     group, gathered = call.spec.process_group, None
     if group is not None:
         gathered = collectives.gather(_run(_MOMENTS, call), group).flatten(0, 1)
     if call.spec.inplace:
-        return Result(call.input, _run(_FORWARD_IN_PLACE, call, gathered))
+        rule, state = (call.spec.update, call.state) if call.spec.update else (Update(0.0), State())
+        updated = _updated(rule, call.spec.packings, state)
+        return Result(call.input, _run(_IN_PLACE, call, gathered, *updated))
     *output, statistics = _run(_FORWARD, call, gathered)
     return Result(tuple(output), statistics)
 
@@ -168,13 +151,18 @@ def is_invertible(call: Call) -> bool:
 
 def update(op: Any, rule: Update, packings: Packings, state: State, statistics: Tensor) -> None:
     """Move the running statistics by an op of UPDATE_SCHEMA. Within a backward it does nothing."""
-    (momentum, correction, eps), (_, _, mean_packing, cov_packing) = rule, packings
-    momenta = (None, momentum) if isinstance(momentum, Tensor) else (momentum, None)
     # Inductor cannot compile an op that writes to a complex tensor, or to a view of one.
-    by_copy = mean_packing == Packing.COMPLEX and torch.compiler.is_compiling()
-    mean = (unpack(state.running_mean, mean_packing).clone(),) if by_copy else state.running_mean
-    codes = int(Packing.NATIVE if by_copy else mean_packing), int(cov_packing)
-    written = list(mean), list(state.running_cov), list(state.counters)
-    op(statistics, *written, *codes, *momenta, correction, float(eps))
-    if by_copy:
-        state.running_mean[0].copy_(torch.view_as_complex(mean[0]))
+    if packings.running_mean == Packing.COMPLEX and torch.compiler.is_compiling():
+        mean = unpack(state.running_mean, Packing.COMPLEX).clone()
+        packings = packings._replace(running_mean=Packing.NATIVE)
+        update(op, rule, packings, state._replace(running_mean=(mean,)), statistics)
+        state.running_mean[0].copy_(torch.view_as_complex(mean))
+    else:
+        op(statistics, *_updated(rule, packings, state))
+
+
+def _updated(rule: Update, packings: Packings, state: State) -> tuple[Any, ...]:
+    """List the values of _UPDATED."""
+    momenta = (None, rule.momentum) if isinstance(rule.momentum, Tensor) else (rule.momentum, None)
+    written = map(list, (state.running_mean, state.running_cov, state.counters))
+    return *written, *map(int, packings[2:]), *momenta, rule.correction, float(rule.eps)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.call import Form, Spec, State
-from .._core.input import Input, as_input, check_input, shaped_like
+from .._core.input import Input, as_input, check_input
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
 from .._reference.forms import join_parts, split_parts
@@ -51,7 +51,7 @@ class ActivatedNorm(ComplexNorm):
             call = checked_call(input, form, spec, state)
             source = inplace.out_of_place(call)
             y = call_activation(activation, self._compute(as_input(source[0]), *source[1:]), form)
-            return shaped_like(inplace.deliver(call, y), input)
+            return as_input(inplace.deliver(call, y))
         check_activation(activation, self._channels(), spec.inplace)
         if isinstance(activation, nn.PReLU):
             return self._compute(input, form, spec, state._replace(slope=(activation.weight,)))

@@ -79,10 +79,13 @@ class ComplexNorm(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse the options that only other kinds of norm have, which this one would ignore."""
-        if name == "activation" and value is not None and self._kind() in ("layer", "rms"):
-            raise ValueError("a layer or RMS norm takes no activation. Put the module after it.")
-        if name == "inplace" and value and self._kind() != "batch":
-            raise ValueError("inplace must be False: only a batch norm can work in place")
+        is_option = name in ("activation", "inplace") and value is not None and value is not False
+        # A subclass with a forward of its own may have a use for them.
+        if is_option and type(self).forward is getattr(type(self), "_forward", None):
+            if self._kind() in ("layer", "rms") and name == "activation":
+                raise ValueError("a layer or RMS norm takes no activation. Put it after the norm.")
+            if self._kind() != "batch" and name == "inplace":
+                raise ValueError("inplace must be False: only a batch norm can work in place")
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

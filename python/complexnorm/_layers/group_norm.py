@@ -8,14 +8,15 @@ from torch.types import Device
 
 from .._core.call import GROUP, Form, Spec, State, count_samples
 from .._core.checks import check_batch_axis, check_count, check_eps, check_groups, check_layout
+from .._core.containers import tensors_in
 from .._core.input import (
     Input,
     as_input,
     check_channels,
     check_group_sizes,
+    check_input,
     check_ndim,
     check_parts,
-    shaped_like,
 )
 from .._core.packing import Tensors
 from .activation import Activation
@@ -24,30 +25,36 @@ from .native import ChannelNorm, Options
 
 
 class GroupedNorm(ChannelNorm):
-    """It normalises groups of adjacent channels, in each entry of the batch apart."""
+    """It normalises each entry of the batch apart: channel by channel, unless it has groups."""
 
     _replaces = ("group", "instance")
     _batched_ndim: int | None = None  # if set, input with one axis less is a single entry
 
     def _channels_per_group(self) -> int:
-        raise NotImplementedError
+        return 1
 
     def _check_sizes(self, input: Tensors, layout: int) -> None:
         """Refuse sets of one value where torch's namesake does."""
-        raise NotImplementedError
+        if count_samples(input, layout) == input[0].shape[0] * self._channels() > 0:
+            raise ValueError(
+                f"Expected more than 1 spatial element, got input of shape {tuple(input[0].shape)}"
+            )
 
     def forward(self, input: Input) -> Any:
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
         parts, layout, ndim = check_parts(input, check_layout(self.layout))
         form, batched = Form(layout, self.channel_dim, self._channels()), self._batched_ndim
-        if batched is not None and ndim != batched:
+        is_entry = batched is not None and ndim != batched
+        if batched and is_entry:
             check_ndim(ndim, (batched - 1, batched))
             if axis := self.channel_dim % batched:  # so that an error shows the caller's own shape
                 check_channels(parts, Form(layout, axis - 1), form.channels)
             parts = tuple([part.unsqueeze(0) for part in parts])
-        self._check_sizes(parts, layout)
-        return shaped_like(self._run(as_input(parts), form, *self._describe()), input)
+        if ndim < 2 or count_samples(parts, layout) <= parts[0].shape[0] * self._channels():
+            self._check_sizes(check_input(as_input(parts), form)[0], layout)
+        y = self._run(as_input(parts), form, *self._describe())
+        return as_input(tuple([part.squeeze(0) for part in tensors_in(y)])) if is_entry else y
 
     _forward = forward
 
@@ -141,15 +148,6 @@ class ComplexInstanceNorm(GroupedNorm):
 
     def _channels(self) -> int:
         return self.num_features
-
-    def _channels_per_group(self) -> int:
-        return 1
-
-    def _check_sizes(self, input: Tensors, layout: int) -> None:
-        if count_samples(input, layout) == sum(input[0].shape[:1]) * self.num_features > 0:
-            raise ValueError(
-                f"Expected more than 1 spatial element, got input of shape {tuple(input[0].shape)}"
-            )
 
     def extra_repr(self) -> str:
         return self._repr_after(str(self.num_features))

@@ -89,7 +89,7 @@ class Audit(TorchDispatchMode):
                 self._inputs[address].append(_follow(x, {norm}))
             if address := _address(y):
                 self._results[address] = _follow(y, {norm})
-        return shaped_like(result.output, input)
+        return shaped_like(result.output, input, form)
 
     def collect_saved(self, tensors: Iterable[Tensor]) -> None:
         """Keep what a norm would release if it were called on `tensors`."""

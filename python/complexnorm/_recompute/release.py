@@ -50,7 +50,7 @@ def normalize(input: Input, form: Form, spec: Spec, state: State, recomputes: bo
     result = routes.run(call)
     if is_free and recomputes:
         make_replayable(call, result)
-    return shaped_like(result.output, input)
+    return shaped_like(result.output, input, form)
 
 
 def is_worth_replaying(input: Sequence[Tensor], state: State) -> bool:

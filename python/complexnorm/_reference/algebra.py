@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.torch_private import under_forward_ad, under_mode
-from .forms import is_traced
+from .._core.torch_private import is_traced, under_forward_ad, under_mode
 
 Columns = Sequence[Tensor]
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._core.call import BATCH, GROUP, Form, Spec, channels_of, complex_ndim
 from .._core.packing import Tensors
+from .._core.torch_private import is_traced
 from .algebra import may_overwrite
-from .forms import in_memory_format, is_traced, join_parts, parts_first, split_axis
+from .forms import in_memory_format, join_parts, parts_first, split_axis
 
 # torch.compile cannot trace dtype.to_real().
 _PARTS = {

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.call import HALVES, LAST, Form
 from .._core.packing import Tensors
-from .._core.torch_private import is_jit_tracing, under_func_transform
+from .._core.torch_private import is_traced
 
 
 def split_parts(parts: Tensors, form: Form) -> tuple[Tensor, Tensor]:
@@ -54,8 +54,3 @@ def join_parts(pair: tuple[Tensor, Tensor], like: Tensors, form: Form) -> Tensor
 def in_memory_format(x: Tensor, like: Tensor) -> Tensor:
     """Undo the reordering of cat and stack. Tracers and transforms choose their own strides."""
     return x if is_traced() or x.stride() == like.stride() else torch.empty_like(like).copy_(x)
-
-
-def is_traced() -> bool:
-    """Whether the operations are being compiled, recorded or transformed."""
-    return torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.call import Backward, Call, Result, State, backward_reads_samples
+from .._core.checks import check_memory
 from .._core.packing import Tensors
 from .._core.torch_private import (
     Watch,
@@ -76,7 +77,8 @@ def backward_for_unit(
 
 def _gradients(backward: Backward, closed_form: ClosedForm) -> list[Tensor]:
     (input, _, spec, state), g = backward.call, backward.grad_output
-    is_batched = not torch.compiler.is_compiling() and is_batched_gradient(g[0])
+    check_memory("each saved tensor", sum(state, input))
+    is_batched = not torch.compiler.is_compiling() and any(map(is_batched_gradient, g))
     is_dual = has_tangent(sum(state, input + g))
     if not (torch.is_grad_enabled() or is_batched or is_dual or under_func_transform()):
         return closed_form(backward)

@@ -1,21 +1,19 @@
 """Checks a whole call before anything changes, and brings it into the shape that routes expect."""
 
-import operator
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.call import BATCH, GROUP, Call, Form, Spec, State, channels_of, count_samples
 from .._core.checks import REAL_DTYPES, check_batch_axis, check_momentum, describe
 from .._core.containers import is_distributed
 from .._core.input import Input, check_input
 from .._core.packing import NATIVE, Packing, Tensors
-from .._core.torch_private import is_zero_tensor, under_func_transform, under_mode
-from .._reference.forms import is_traced
+from .._core.torch_private import under_func_transform
 
 
 def checked_call(input: Input, form: Form, spec: Spec, state: State) -> Call:
-    parts, found = check_input(input, form, "num_features" if spec.pooling == BATCH else "")
+    is_native_batch_norm = spec.pooling == BATCH and spec.packings == NATIVE
+    parts, found = check_input(input, form, "num_features" if is_native_batch_norm else "")
     if is_distributed(parts[0]) or is_distributed(parts[-1]):
         cure = "Call the layer on input.to_local()"
         if spec.pooling == BATCH:
@@ -112,15 +110,3 @@ def _checked_batch(call: Call) -> Call:
     else:
         momentum = float(momentum)
     return Call(input, form, spec._replace(update=spec.update._replace(momentum=momentum)), state)
-
-
-def check_memory(call: Call) -> None:
-    """Refuse freed storage for the reference, as the binding does. torch's ops may crash on it."""
-    if is_traced() or under_mode():
-        return
-    for name, tensors in zip(("input", *State._fields), (call.input, *call.state), strict=True):
-        for t in tensors:
-            if type(t) in (Tensor, nn.Parameter) and t.numel() and not is_zero_tensor(t):
-                last = sum(map(operator.mul, t.shape, t.stride())) - sum(t.stride())
-                if (t.storage_offset() + last) * t.element_size() >= t.untyped_storage().nbytes():
-                    raise ValueError(f"complexnorm: expected {name} to have memory, but it is gone")

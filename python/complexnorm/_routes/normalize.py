@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from .._core.call import Call, Form, Result, Spec, State
+from .._core.checks import check_memory
 from .._core.input import Input, as_input, shaped_like
 from .._core.torch_private import (
     below_autograd,
     has_tangent,
     is_jit_tracing,
     is_recomputing,
+    is_traced,
     under_func_transform,
     under_mode,
     unrecorded_no_grad,
@@ -18,10 +20,9 @@ from .._core.torch_private import (
 from .._kernels import loader, ops
 from .._reference import layer as reference
 from .._reference import running
-from .._reference.forms import is_traced
 from . import inplace, registered
 from .autograd import record
-from .checked import check_memory, checked_call
+from .checked import checked_call
 from .choice import is_watched, suits_kernels
 
 
@@ -29,7 +30,7 @@ def normalize(input: Input, form: Form, spec: Spec, state: State) -> Input:
     """Run a call. The autograd unit checks and serves the common ones, and hands back the rest."""
     if not is_dynamo_compiling() and (served := loader.unit(input, form, spec, state)):
         return served[0]  # type: ignore[no-any-return]
-    return shaped_like(run(checked_call(input, form, spec, state)).output, input)
+    return shaped_like(run(checked_call(input, form, spec, state)).output, input, form)
 
 
 def run(call: Call) -> Result:
@@ -68,12 +69,12 @@ def _in_place(call: Call) -> Result:
     copy = inplace.copy_for_backward(call)
     if is_watched(sum(call.state, call.input)):
         with torch.no_grad():
-            output, statistics = registered.forward(inplace.out_of_place(call))
+            output, statistics = _updated(call, registered.forward(inplace.out_of_place(call)))
             inplace.deliver(call, output)
     else:
         statistics = ops.forward(call).statistics
         torch.autograd.graph.increment_version(call.input)
-    return _updated(call, record(call, Result(call.input, statistics), ops.backward, copy))
+    return record(call, Result(call.input, statistics), ops.backward, copy)
 
 
 def _by_reference(call: Call) -> Result:
@@ -83,7 +84,8 @@ def _by_reference(call: Call) -> Result:
         raise RuntimeError(
             "complexnorm cannot use torch.func or forward AD on a synchronised layer"
         )
-    check_memory(call)
+    for name, tensors in state._asdict().items():
+        check_memory(name, tensors)
     if is_dual or is_traced():  # then torch derives the backward from the arithmetic
         result, moments = reference.forward(native)
     else:
