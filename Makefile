@@ -11,7 +11,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: build demo demo-mri test test-without-unit test-integration test-slow test-tools
-.PHONY: bench lint format clean
+.PHONY: bench bench-sweep lint format clean
 
 # torch has ninja print every command whole. This leaves a file's name of each, unless V=1. ninja
 # repeats a command that fails, and that line passes.
@@ -54,6 +54,16 @@ test-tools:
 
 bench: build $(VENV)/.extra-examples $(VENV)/.extra-test
 	$(RUN) -m benchmarks $(ARGS)
+
+# With AGAINST=<commit>, it also builds that commit and compares the two.
+bench-sweep: build $(if $(AGAINST),build/commit-$(AGAINST))
+	$(RUN) -m benchmarks.sweep $(if $(AGAINST),--against build/commit-$(AGAINST)) $(ARGS)
+
+build/commit-%:
+	mkdir -p $@.partial
+	git archive $* | tar --extract --directory $@.partial
+	cd $@.partial && COMPLEXNORM_CUDA=0 $(abspath $(RUN)) setup.py --quiet build_ext --inplace | $(PROGRESS)
+	mv $@.partial $@
 
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

@@ -15,15 +15,8 @@ import torch
 from . import backend, calls, memory, ratios, report
 from .cases import AWKWARD_CASES, CASES, PER_SAMPLE_CASES
 from .table import Row, measure_case
-from .timing import Timing
+from .timing import WARM_MEMORY, Timing, use_warm_memory
 
-# By default glibc hands freed tensors back to the system at times, and whichever contender then
-# takes the page faults loses. With these, all reuse warm memory, as under a caching allocator.
-_WARM_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "8000000000",
-    "COMPLEXNORM_HUGE_PAGES": "0",
-}
 _ALL_CASES = CASES | AWKWARD_CASES | PER_SAMPLE_CASES
 
 
@@ -44,7 +37,7 @@ def _progress(text: str) -> None:
 
 
 def _large_with_default_allocator() -> Row:
-    environment = {name: value for name, value in os.environ.items() if name not in _WARM_MEMORY}
+    environment = {name: value for name, value in os.environ.items() if name not in WARM_MEMORY}
     with tempfile.TemporaryDirectory() as folder:
         command = [
             sys.executable,
@@ -70,9 +63,8 @@ def _plain_pytorch_backend() -> dict[str, dict[str, float]]:
 
 def main() -> None:
     arguments = _parse_arguments()
-    if not arguments.cold and not _WARM_MEMORY.items() <= os.environ.items():
-        # glibc reads its settings when a process starts.
-        os.execve(sys.executable, sys.orig_argv, os.environ | _WARM_MEMORY)
+    if not arguments.cold:
+        use_warm_memory()
     device, everything = arguments.device, not (arguments.short or arguments.cases)
     torch.manual_seed(0)
     machine = report.describe_machine(device)

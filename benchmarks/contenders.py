@@ -136,7 +136,8 @@ def real(case: Case) -> Contender:
     elif case.norm != "group":
         layer = (nn.LayerNorm if case.norm == "layer" else nn.RMSNorm)(features, eps=1e-5)
     elif case.groups == case.channels:
-        layer = nn.InstanceNorm2d(features, affine=True)
+        instance_norm = nn.InstanceNorm2d if len(case.shape) == 4 else nn.InstanceNorm1d
+        layer = instance_norm(features, affine=True)
     else:
         layer = nn.GroupNorm(2 * case.groups, features)
     return Contender(layer, "halves", whitens=False, dim=case.dim)

@@ -2,8 +2,10 @@
 
 import gc
 import math
+import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +15,20 @@ import torch
 Step = Callable[[], object]
 
 _LEAST_ROUNDS = 5
-_TURN_SECONDS = 0.02
+
+# By default glibc hands freed tensors back to the system at times, and whichever contender then
+# takes the page faults loses. With these, all reuse warm memory, as under a caching allocator.
+WARM_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "COMPLEXNORM_HUGE_PAGES": "0",
+}
+
+
+def use_warm_memory() -> None:
+    """Start this program again with those settings, which glibc reads when a process starts."""
+    if not WARM_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | WARM_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -32,12 +47,14 @@ def time_calls(step: Step, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(steps: Mapping[str, Step], seconds: float = 2.0) -> dict[str, Timing]:
+def measure(
+    steps: Mapping[str, Step], seconds: float = 2.0, turn: float = 0.02
+) -> dict[str, Timing]:
     """Give every step a turn in each round, in shuffled order, for about `seconds` in all."""
     calls = {}
     for name, step in steps.items():
         step()
-        calls[name] = math.ceil(_TURN_SECONDS / time_calls(step))
+        calls[name] = math.ceil(turn / time_calls(step))
     samples: dict[str, list[float]] = {name: [] for name in steps}
     order, shuffler = list(steps), random.Random(0)
     deadline = time.perf_counter() + seconds

@@ -133,6 +133,14 @@ struct BackwardJob {
   }
 };
 
+// For a group norm that runs as rows. Its statistics have one format, whichever engine runs it, and
+// replace the job's own.
+template <class Record>
+struct RowsOfGroups {
+  Record* statistics = nullptr;
+  int64_t count = 1;  // of groups in an entry
+};
+
 // Layer and RMS norm. The geometry's channels are the columns of a row, and are adjacent in memory.
 struct RowForwardJob {
   Geometry geometry;
@@ -142,6 +150,7 @@ struct RowForwardJob {
   double eps;
   RowStatistics* statistics = nullptr;  // out, if present: one per row
   bool replays = false;                 // as in ForwardJob
+  RowsOfGroups<Statistics> of_groups{};
 };
 
 struct RowBackwardJob {
@@ -153,6 +162,7 @@ struct RowBackwardJob {
 
   View grad_input;  // optional
   ParameterGradients gradients;
+  RowsOfGroups<const Statistics> of_groups{};
 };
 
 // Moves the running statistics after a forward that left them alone.

@@ -67,9 +67,17 @@ CN_INLINE RowBackwardMap<To> cast(const RowBackwardMap<double>& row) {
 
 // The finish phase. `rows` selects rows as a Channels type selects channels.
 
+template <class Job, class Rows, class T = NumberOf<Rows>>
+CN_INLINE RowStatisticsOf<T> saved_statistics(const Job& job, const Rows& rows) {
+  if (job.statistics) return rows.load(job.statistics);
+  StatisticsOf<T> statistics = rows.load(job.of_groups.statistics);
+  const Mat2<T>& r = statistics.whitening;
+  return {statistics.mean, {r.xx, r.xy, r.yy}};
+}
+
 template <class Real, class Job, class Rows, class T = NumberOf<Rows>>
 CN_INLINE Centring<T> saved_centring(const Job& job, const Rows& rows) {
-  RowStatisticsOf<T> statistics = rows.load(job.statistics);
+  RowStatisticsOf<T> statistics = saved_statistics(job, rows);
   return centring<Real>(statistics.mean, as_matrix(statistics.whitening));
 }
 
@@ -81,13 +89,14 @@ CN_INLINE Centring<T> finish_forward(const RowForwardJob& job, const Rows& rows,
   const Mat2<T>& r = statistics.whitening;
   if (job.statistics)
     rows.store(job.statistics, RowStatisticsOf<T>{statistics.mean, {r.xx, r.xy, r.yy}});
+  if (job.of_groups.statistics) rows.store(job.of_groups.statistics, statistics);
   return centring<Real>(statistics.mean, r);
 }
 
 template <class Real, class Rows, class T>
 CN_INLINE RowBackwardMap<T> finish_backward(const RowBackwardJob& job, const Rows& rows,
                                             const AffineGradientsOf<T>& sums) {
-  RowStatisticsOf<T> statistics = rows.load(job.statistics);
+  RowStatisticsOf<T> statistics = saved_statistics(job, rows);
   Mat2<T> r = as_matrix(statistics.whitening);
   Centring<T> centred = centring<Real>(statistics.mean, r);
   const double count = job.geometry.channels;

@@ -7,6 +7,7 @@
 #include "core/gradient_terms.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
+#include "cpu/rows.h"
 #include "cpu/schedule.h"
 #include "cpu/tiling.h"
 
@@ -120,10 +121,11 @@ void run_waves_into_terms(const BackwardPhases<Real>& phases, const Tiling& tili
 }
 
 template <template <class> class Phases, class Job>
-void run_phases(const Job& job, bool streams, const ThreadPool& pool, ScratchGuard& scratch) {
+void run_phases(const Job& job, bool reduces, bool streams, const ThreadPool& pool,
+                ScratchGuard& scratch) {
   const Geometry& geometry = job.geometry;
   if (geometry.channels == 0) return;
-  const Tiling tiling(geometry, streams);
+  const Tiling tiling(geometry, reduces, streams);
   const InstructionSet& isa = current_isa();
   const auto run = [&](const auto& phases) {
     if constexpr (std::is_same_v<Job, BackwardJob>) {
@@ -136,23 +138,35 @@ void run_phases(const Job& job, bool streams, const ThreadPool& pool, ScratchGua
       : run(Phases<float>{job, isa.float_kernels(geometry, tiling.order())});
 }
 
+template <class Job>
+std::optional<RowShape> shape_as_rows(const Job& job) {
+  const Geometry& geometry = job.geometry;
+  const bool is_group_norm = geometry.batches > 1 || geometry.set_channels > 1;
+  if (!is_group_norm || job.parameters.activated || job.mode.correction) return std::nullopt;
+  return RowShape::of_group_norm(geometry);
+}
+
 }  // namespace
 
 void run(const MomentsJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
-  run_phases<MomentsPhases>(job, /*streams=*/false, pool, scratch);
+  run_phases<MomentsPhases>(job, /*reduces=*/true, /*streams=*/false, pool, scratch);
 }
 
 void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   const bool has_fresh_output = job.output.re != job.input.re;
   if (has_fresh_output) request_huge_pages(job.geometry, job.output);
+  if (const auto shape = shape_as_rows(job)) return run_as_rows(job, *shape, pool, scratch);
   const bool streams = has_fresh_output && is_worth_streaming(job.geometry, job.reduces(), pool);
-  run_phases<ForwardPhases>(job, streams, pool, scratch);
+  run_phases<ForwardPhases>(job, job.reduces(), streams, pool, scratch);
 }
 
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
+  if (const auto shape = shape_as_rows(job); shape && job.saved && !job.saved_is_output) {
+    return run_as_rows(job, *shape, pool, scratch);
+  }
   const bool streams = job.grad_input && is_worth_streaming(job.geometry, job.reduces(), pool);
-  run_phases<BackwardPhases>(job, streams, pool, scratch);
+  run_phases<BackwardPhases>(job, job.reduces(), streams, pool, scratch);
   if (const SharedSlopeGradient& shared = job.shared_slope) {
     shared.total.set(OneChannel{0},
                      std::accumulate(shared.terms, shared.terms + job.geometry.channels, 0.0));

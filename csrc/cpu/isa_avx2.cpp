@@ -52,11 +52,15 @@ struct Avx2 : Portable<32> {
     return Shorts(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
   }
 
-  // There are no masked moves of 16-bit lanes.
+  // There are no masked moves of 16-bit lanes, so those go in pairs, and an odd one on its own.
   template <class V, class T>
   static CN_INLINE V load_first(const T* from, int count) {
     if constexpr (sizeof(T) == 2) {
-      return Portable::load_first<V>(from, count);
+      const __m128i pairs =
+          _mm_maskload_epi32(reinterpret_cast<const int*>(from), pair_mask(count));
+      if (count % 2 == 0) return V(pairs);
+      const Shorts last = Shorts{} + from[count - 1].bits;
+      return Shorts{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(count - 1) ? last : Shorts(pairs);
     } else {
       return V(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), mask<T>(count)));
     }
@@ -65,10 +69,15 @@ struct Avx2 : Portable<32> {
   template <class V, class T>
   static CN_INLINE void store_first(T* to, V v, int count) {
     if constexpr (sizeof(T) == 2) {
-      Portable::store_first(to, v, count);
+      _mm_maskstore_epi32(reinterpret_cast<int*>(to), pair_mask(count), __m128i(v));
+      if (count % 2) to[count - 1].bits = v[count - 1];
     } else {
       _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask<T>(count), __m256i(v));
     }
+  }
+
+  static CN_INLINE __m128i pair_mask(int count) {
+    return _mm_cmpgt_epi32(_mm_set1_epi32(count / 2), _mm_setr_epi32(0, 1, 2, 3));
   }
 
   template <class T>

@@ -93,37 +93,50 @@ constexpr int64_t kChunkRows = kTermsPerFlush;
 template <class Real>
 using PerRow = std::array<Real, kChunkRows>;
 
-// Layer norm's loops take a block in planes order, in which each row passes for a channel.
-//
+// The same part of each of a chunk's rows. In a view, `batch_stride` then leads from one group to
+// the next, `channel_stride` from entry to entry, and `outer_stride` from run to run.
+struct RowBlock {
+  int64_t first_entry, entries, group;
+  int64_t first_run, runs;
+  int64_t first_column, width;  // within each run
+  bool streams;
+};
+
+constexpr int64_t kTableAlignment = 64;
+
 // A table has six numbers for each of the block's columns, in the order of an Affine. Its layout is
-// that of the vectors: [pack][number][lane], aligned to the widest of them.
+// that of the vectors: [pack][number][lane].
 template <class Real>
 struct RowKernels {
   int pack;  // in samples
   int (*lane_of)(int sample);
+  // These two set one number of a table, in whole packs. The second reads up to the value that
+  // follows the last, and returns how many columns it has done: none, if the stride is unusual.
+  void (*fill)(Real value, int64_t columns, Real* table);
+  int64_t (*copy)(const float* values, int64_t stride, int64_t columns, Real* table);
 
-  void (*moments)(const Block&, const View& x, Moments*);
-  void (*forward)(const Block&, const Centring<PerRow<Real>>&, const Real* parameters,
+  void (*moments)(const RowBlock&, const View& x, Moments*);
+  void (*forward)(const RowBlock&, const Centring<PerRow<Real>>&, const Real* parameters,
                   const View& x, const View& y);
   // It sets each row's sums and adds to the table of the columns' sums. Either may be null.
-  void (*gradient_sums)(const Block&, const Centring<PerRow<Real>>&, const Real* parameters,
+  void (*gradient_sums)(const RowBlock&, const Centring<PerRow<Real>>&, const Real* parameters,
                         const View& g, const View& x, AffineGradients* of_rows, double* of_columns);
-  void (*backward)(const Block&, const RowBackwardMap<PerRow<Real>>&, const Real* parameters,
+  void (*backward)(const RowBlock&, const RowBackwardMap<PerRow<Real>>&, const Real* parameters,
                    const View& g, const View& x, const View& dx);
 
-  void (*finish_forward)(const RowForwardJob&, const Block&, const PartialSums<Moments>&,
+  void (*finish_forward)(const RowForwardJob&, const RowBlock&, const PartialSums<Moments>&,
                          Centring<PerRow<Real>>&);
-  void (*prepare_backward)(const RowBackwardJob&, const Block&, Centring<PerRow<Real>>&);
-  void (*finish_backward)(const RowBackwardJob&, const Block&, const PartialSums<AffineGradients>&,
-                          RowBackwardMap<PerRow<Real>>&);
+  void (*prepare_backward)(const RowBackwardJob&, const RowBlock&, Centring<PerRow<Real>>&);
+  void (*finish_backward)(const RowBackwardJob&, const RowBlock&,
+                          const PartialSums<AffineGradients>&, RowBackwardMap<PerRow<Real>>&);
 };
 
 struct InstructionSet {
   const char* name;
   Kernels<float> (*float_kernels)(const Geometry&, Order);
   Kernels<double> (*double_kernels)(const Geometry&, Order);
-  RowKernels<float> (*float_row_kernels)(const Geometry&);
-  RowKernels<double> (*double_row_kernels)(const Geometry&);
+  RowKernels<float> (*float_row_kernels)(const Geometry&, bool runs_are_channels);
+  RowKernels<double> (*double_row_kernels)(const Geometry&, bool runs_are_channels);
 };
 
 }  // namespace complexnorm::cpu

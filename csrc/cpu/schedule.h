@@ -31,7 +31,13 @@ class Schedule {
       : phases_(phases), tiling_(tiling), members_(tiling.geometry().set_channels) {
     const int64_t sums = phases.reduces() ? tiling.tiles() : 0, shares = members_ > 1;
     const int64_t bytes = sums * sizeof(Sum) + shares * sizeof(Share) + sizeof(Map);
-    largest_ = largest_wave(tiling.geometry(), bytes + spare_bytes_per_cell, INT64_MAX, scratch);
+    // The cells of a group norm grow in number with the batch, and may be smaller than their
+    // scratch.
+    const Geometry& geometry = tiling.geometry();
+    const int64_t each = bytes + spare_bytes_per_cell;
+    const int64_t most_bytes = std::clamp<int64_t>(geometry.bytes() / 2, 64 << 10, 512 << 10);
+    const int64_t most = geometry.batches > 1 ? most_bytes / each : INT64_MAX;
+    largest_ = largest_wave(geometry, each, most, scratch);
     sums_ = scratch.take<Sum>(largest_.cells() * sums);
     shares_ = scratch.take<Share>(largest_.cells() * shares);
     maps_ = scratch.take<Map>(largest_.cells());

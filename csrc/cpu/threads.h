@@ -46,4 +46,10 @@ inline bool is_worth_streaming(const Geometry& geometry, bool reduces, const Thr
   return geometry.bytes() >= (least_mib_per_thread << 20) * pool.threads;
 }
 
+// Whether runs of so many samples, laid end to end, share no cache line. A line that gets both
+// streaming and ordinary stores takes several times as long.
+inline bool fills_cache_lines(const Geometry& geometry, int64_t samples) {
+  return samples * geometry.step() * size_of(geometry.dtype) % 64 == 0;
+}
+
 }  // namespace complexnorm::cpu

@@ -9,6 +9,12 @@ namespace {
 constexpr int64_t kPlaneBlockSamples = 8192;
 constexpr int64_t kColumnBlockRows = 512;
 
+// So many samples repay loading a channel's map into registers.
+constexpr int64_t kSamplesForMap = 128;
+
+// In so long a plane, the cache lines that it shares with its neighbours are few.
+constexpr int64_t kLongPlane = 1024;
+
 // Enough tasks to occupy a large machine when there are few channels.
 constexpr int64_t kTasksWanted = 64;
 
@@ -21,25 +27,34 @@ Order order_for(const Geometry& geometry) {
   return geometry.inner < shortest_plane ? Order::kColumns : Order::kPlanes;
 }
 
+// Cuts the rows into blocks of at most `most`, all alike, and as many as 2, 4 or 8 threads divide.
+int64_t even_rows(int64_t rows, int64_t most) {
+  const int64_t blocks = ceil_div(rows, most);
+  const int64_t granule = blocks <= 2 ? 1 : blocks <= 4 ? 4 : 8;
+  return blocks ? ceil_div(rows, ceil_div(blocks, granule) * granule) : most;
+}
+
 }  // namespace
 
-Tiling::Tiling(const Geometry& geometry, bool streams)
+Tiling::Tiling(const Geometry& geometry, bool reduces, bool streams)
     : geometry_(geometry), streams_(streams), order_(order_for(geometry)) {
-  order_ == Order::kPlanes ? cut_planes() : cut_columns();
+  order_ == Order::kPlanes ? cut_planes(reduces) : cut_columns();
   blocks_ = ceil_div(geometry.outer, block_rows_) * pieces_;
   const int64_t ranges = geometry.batches * ceil_div(geometry.channels, block_channels_);
   tiles_ = std::max<int64_t>(1, std::min(blocks_, ceil_div(kTasksWanted, ranges)));
 }
 
-void Tiling::cut_planes() {
+void Tiling::cut_planes(bool reduces) {
   const int64_t inner = geometry_.inner;
   const int64_t even_share = ceil_div(inner, ceil_div(inner, kPlaneBlockSamples));
   piece_ = ceil_div(even_share, kWidestVector) * kWidestVector;
   pieces_ = ceil_div(inner, piece_);
-  block_rows_ = std::max<int64_t>(1, kPlaneBlockSamples / inner);
+  streams_ &= inner >= kLongPlane || fills_cache_lines(geometry_, inner);
+  block_rows_ = even_rows(geometry_.outer, std::max<int64_t>(1, kPlaneBlockSamples / inner));
+  if (!reduces) block_rows_ = std::min(block_rows_, ceil_div(kSamplesForMap, inner));
   // Small channels share a block, so that they can share the lanes of the finish phase.
-  const int64_t samples = std::max<int64_t>(1, geometry_.samples_per_cell());
-  block_channels_ = std::clamp<int64_t>(kPlaneBlockSamples / samples, 1, 64);
+  const int64_t samples = reduces ? geometry_.samples_per_cell() : block_rows_ * inner;
+  block_channels_ = std::clamp<int64_t>(kPlaneBlockSamples / std::max<int64_t>(1, samples), 1, 64);
 }
 
 void Tiling::cut_columns() {
@@ -49,7 +64,10 @@ void Tiling::cut_columns() {
     const int64_t fills_vectors = kWidestVector / std::gcd(width, kWidestVector);
     fold_ = std::clamp<int64_t>(kMaxColumns / width, 1, fills_vectors);
   }
-  block_rows_ = kColumnBlockRows * fold_;
+  const int64_t block_width = std::min(width, block_channels_ * geometry_.inner) * fold_;
+  streams_ &=
+      fills_cache_lines(geometry_, width * fold_) && fills_cache_lines(geometry_, block_width);
+  block_rows_ = even_rows(ceil_div(geometry_.outer, fold_), kColumnBlockRows) * fold_;
 }
 
 }  // namespace complexnorm::cpu

@@ -13,7 +13,8 @@ namespace complexnorm::cpu {
 
 class Tiling {
  public:
-  Tiling(const Geometry& geometry, bool streams);
+  // Without a reduce phase there is no sum to keep in order, and blocks follow the memory.
+  Tiling(const Geometry& geometry, bool reduces, bool streams);
 
   const Geometry& geometry() const { return geometry_; }
   Order order() const { return order_; }
@@ -43,7 +44,7 @@ class Tiling {
   }
 
  private:
-  void cut_planes();
+  void cut_planes(bool reduces);
   void cut_columns();
 
   // Rows that are narrower than a block are folded: `fold_` of them lie side by side. With 3

@@ -1,6 +1,8 @@
 """The benchmarks run, and would not time a wrong result. Nothing here depends on a time."""
 
+import collections
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import contenders, memory
+from benchmarks import contenders, memory, sweep
 from benchmarks.cases import CASES, PER_SAMPLE_CASES
 
 pytestmark = pytest.mark.slow
@@ -47,3 +49,19 @@ def test_in_place_saves_over_a_third_of_what_the_demo_keeps_for_backward(monkeyp
     monkeypatch.setattr(memory, "WAVES", (4, 16_000))
     saved = {name: sizes[0] for name, sizes in memory.measure_memory().items()}
     assert saved.pop("ours, fused and in place") < 0.65 * min(saved.values())
+
+
+def test_sweep_draws_the_stated_mixture_within_its_bounds():
+    cases = list(sweep.cases(seed=3, count=99))
+    assert cases == list(sweep.cases(seed=3, count=99)) != list(sweep.cases(seed=4, count=99))
+    kinds = collections.Counter(case.name.split()[0] for case in cases)
+    assert kinds == {"batch": 40, "group": 23, "instance": 10, "layer": 18, "rms": 8}
+    assert all(1e5 <= math.prod(case.shape) <= 3e6 for case in cases)
+
+
+def test_sweep_compares_with_another_checkout(tmp_path):
+    root, out = Path(__file__).parents[2], tmp_path / "sweep.json"
+    command = [sys.executable, "-m", "benchmarks.sweep", "--count=3", f"--out={out}", "--against=."]
+    printed = subprocess.check_output(command, cwd=root, text=True)
+    assert "| all | 3 |" in printed
+    assert "| median |" in printed

@@ -22,7 +22,10 @@ SHAPES = {
 PER_SAMPLE = {
     "instance": Norm((5, 7, 3001), 7, slope=0.2),
     "one wide group": Norm((3, 300, 37), 1),
-    "groups in columns": Norm((9, 300, 7), 50),
+    "groups in columns": Norm((9, 300, 7), 50, slope=0.2),
+    "groups on short planes": Norm((300, 20, 7), 4),
+    "groups on longer planes": Norm((70, 12, 37), 3),
+    "few groups of many channels": Norm((3, 900, 200), 2),
     "short rows": Norm((3001, 13)),
     "rows": Norm((300, 1100)),
     "few long rows": Norm((70, 9000), statistic="rms"),
@@ -97,7 +100,7 @@ def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device):
         limit = need
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert cn.scratch.stats()["peak"] <= limit
-    assert limit < unlimited or name == "few long rows"  # which may be a single tile anyway
+    assert limit < unlimited or name.startswith("few")  # which may be a single task anyway
 
 
 @pytest.mark.cpu_kernels

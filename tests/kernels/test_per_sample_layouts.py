@@ -22,10 +22,12 @@ def group_shapes(draw):
         st.one_of(
             st.tuples(st.integers(1, 3), st.integers(1, 3), around(16, 32, 64, 512, 8192)),
             st.tuples(st.integers(1, 2), around(16, 64, 128, 300), st.sampled_from([1, 2, 7, 17])),
+            st.tuples(st.integers(1, 2), st.integers(1, 9), around(112, 1024)),
             st.tuples(around(8, 32, 128), st.sampled_from([1, 3]), st.sampled_from([12, 15, 33])),
         )
     )
-    return (draw(st.integers(1, 3)), groups * members, plane), groups
+    batch = st.integers(1, 3) if groups * members * plane > 5000 else around(2, 8, 16, 50)
+    return (draw(batch), groups * members, plane), groups
 
 
 ROW_SHAPES = st.one_of(
@@ -165,3 +167,27 @@ def test_empty_input_gives_empty_output_and_zero_gradients(norm, form, device, b
     y, dx, *gradients = norm.step(x, x, form, norm.parameters(device))
     assert y.shape == dx.shape == norm.shape
     assert not any(gradient.any() for gradient in gradients)
+
+
+# Each is the smallest of its kind, or lies just beside a limit of csrc/cpu/row_tiling.cpp.
+GROUPS_AS_ROWS = {
+    "no planes": (Norm((33, 40), 5), None),
+    "one chunk in pieces of whole channels": (Norm((16, 150, 7), 1), None),
+    "two chunks in such pieces": (Norm((17, 300, 15), 2), None),
+    "shortest runs of a channel": (Norm((19, 6, 16), 2), None),
+    "runs in several pieces": (Norm((9, 600, 17), 1), None),
+    "instances on planes of three": (Norm((21, 5, 3), 5), None),
+    "joined runs": (Norm((40, 3, 9), 1), channels_last),
+    "more runs than terms in a flush": (Norm((5, 40, 35), 2), channels_last),
+    "runs in one chunk": (Norm((2, 1100, 7), 2), channels_last),
+    "channels with gaps": (Norm((9, 4, 20), 2), lambda z: z.repeat(1, 1, 2)[..., :20]),
+    "expanded entries": (Norm((20, 4, 5), 2), lambda z: z[:1].expand_as(z)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", ["complex", "halves"])
+@pytest.mark.parametrize("name", GROUPS_AS_ROWS)
+def test_each_way_to_run_a_group_as_a_row(name, form, dtype, device, isa):
+    norm, arrange = GROUPS_AS_ROWS[name]
+    norm.check_sample(device, form, dtype, arrange, slack=10 if "three" in name else 1)

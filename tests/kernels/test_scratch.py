@@ -8,6 +8,7 @@ import torch
 
 import complexnorm as cn
 from tests.support import oracle
+from tests.support.forms import channels_last, to_form
 from tests.support.per_sample import Norm
 from tests.support.processes import run_python
 from tests.support.state import assert_state_equal, snapshot
@@ -116,3 +117,27 @@ def test_reported_limit_is_the_one_in_force(monkeypatch):
     cn.scratch.set_limit(5000)
     monkeypatch.setenv("COMPLEXNORM_SCRATCH_LIMIT", "1")  # too late to count
     assert cn.scratch.stats()["limit"] == 5000
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("norm", "arrange"),
+    [
+        (Norm((16739, 8), 1), None),
+        (Norm((7, 1024, 15), 8), None),
+        (Norm((17, 1024, 9), 512), None),
+        (Norm((574, 32, 8), 32), None),
+        (Norm((800, 16, 8), 4, slope=0.2), None),
+        (Norm((23, 512, 3, 3), 512), channels_last),
+        (Norm((2, 65536), statistic="rms"), None),
+        (Norm((17, 8192), statistic="rms"), None),
+    ],
+    ids=str,
+)
+def test_scratch_is_less_than_the_input_and_four_times_the_parameters(norm, arrange, dtype):
+    z, parameters = oracle.sample(norm.shape), norm.parameters("cpu", weight="gain")
+    x = to_form(arrange(z) if arrange else z, "last", dtype)
+    cn.scratch.reset_peak()
+    norm.step(x, x, "last", parameters)
+    assert cn.scratch.stats()["peak"] < x.nbytes + 4 * sum(p.nbytes for p in parameters)

@@ -31,6 +31,13 @@ class AdjacentChannels {
     return moved;
   }
 
+  // The same first lane, with the others `distance` times as far from it.
+  CN_INLINE AdjacentChannels apart(int64_t distance) const {
+    AdjacentChannels spread = *this;
+    for (int64_t& step : spread.steps_) step *= distance;
+    return spread;
+  }
+
   // The sets that the lanes belong to, if each has `members` channels.
   CN_INLINE AdjacentChannels sets(int64_t members) const {
     if (members == 1) return *this;

@@ -76,31 +76,36 @@ struct Finish {
 
   static constexpr Finishers<Real> kFinishers{moments, forward, prepare_backward, backward};
 
-  [[gnu::flatten]] static void rows_forward(const RowForwardJob& job, const Block& block,
+  [[gnu::flatten]] static void rows_forward(const RowForwardJob& job, const RowBlock& block,
                                             const PartialSums<Moments>& partial,
                                             Centring<PerRow<Real>>& maps) {
-    for_each_vector(block.channels, [&](const Channels& r) {
-      r.store_side_by_side(maps, finish_forward<Real>(job, in_call(block, r), total(partial, r)));
+    for_each_vector(block.entries, [&](const Channels& r) {
+      r.store_side_by_side(maps,
+                           finish_forward<Real>(job, in_call(job, block, r), total(partial, r)));
     });
   }
 
-  [[gnu::flatten]] static void prepare_rows_backward(const RowBackwardJob& job, const Block& block,
+  [[gnu::flatten]] static void prepare_rows_backward(const RowBackwardJob& job,
+                                                     const RowBlock& block,
                                                      Centring<PerRow<Real>>& maps) {
-    for_each_vector(block.channels, [&](const Channels& r) {
-      r.store_side_by_side(maps, saved_centring<Real>(job, in_call(block, r)));
+    for_each_vector(block.entries, [&](const Channels& r) {
+      r.store_side_by_side(maps, saved_centring<Real>(job, in_call(job, block, r)));
     });
   }
 
-  [[gnu::flatten]] static void rows_backward(const RowBackwardJob& job, const Block& block,
+  [[gnu::flatten]] static void rows_backward(const RowBackwardJob& job, const RowBlock& block,
                                              const PartialSums<AffineGradients>& partial,
                                              RowBackwardMap<PerRow<Real>>& maps) {
-    for_each_vector(block.channels, [&](const Channels& r) {
-      r.store_side_by_side(maps, finish_backward<Real>(job, in_call(block, r), total(partial, r)));
+    for_each_vector(block.entries, [&](const Channels& r) {
+      r.store_side_by_side(maps,
+                           finish_backward<Real>(job, in_call(job, block, r), total(partial, r)));
     });
   }
 
-  static CN_INLINE Channels in_call(const Block& block, const Channels& rows) {
-    return rows.from(block.first_channel + rows.first);
+  template <class Job>
+  static CN_INLINE Channels in_call(const Job& job, const RowBlock& block, const Channels& rows) {
+    const int64_t groups = job.of_groups.count;
+    return rows.from((block.first_entry + rows.first) * groups + block.group).apart(groups);
   }
 };
 

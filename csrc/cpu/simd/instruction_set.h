@@ -59,16 +59,21 @@ Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
   });
 }
 
+template <class Loops, class Algebra>
+constexpr RowKernels<typename Loops::Real> kRowKernels{
+    Loops::kPack,          Loops::lane_of,
+    Loops::fill,           Loops::copy,
+    Loops::moments,        Loops::forward,
+    Loops::gradient_sums,  Loops::backward,
+    Algebra::rows_forward, Algebra::prepare_rows_backward,
+    Algebra::rows_backward};
+
 template <class Isa, class Real>
-RowKernels<Real> row_kernels_for(const Geometry& geometry) {
+RowKernels<Real> row_kernels_for(const Geometry& geometry, bool runs_are_channels) {
   return with_operand<Isa, Real>(geometry, [&](auto* operand) {
-    using Loops = Rows<std::remove_pointer_t<decltype(operand)>>;
-    using Algebra = Finish<Isa, Real>;
-    return RowKernels<Real>{Loops::kPack,          Loops::lane_of,
-                            Loops::moments,        Loops::forward,
-                            Loops::gradient_sums,  Loops::backward,
-                            Algebra::rows_forward, Algebra::prepare_rows_backward,
-                            Algebra::rows_backward};
+    using AnyOperand = std::remove_pointer_t<decltype(operand)>;
+    return runs_are_channels ? kRowKernels<RowsOfPlanes<AnyOperand>, Finish<Isa, Real>>
+                             : kRowKernels<Rows<AnyOperand>, Finish<Isa, Real>>;
   });
 }
 

@@ -154,6 +154,10 @@ class Operand {
     return kInterleaved ? Pairs<V>::lane_of(sample) : sample;
   }
 
+  static CN_INLINE constexpr int sample_of(int lane) {
+    return kInterleaved ? Pairs<V>::sample_of(lane) : lane;
+  }
+
   // `count` is Whole or an int. Lanes past it are zero.
   template <class Count>
   CN_INLINE Vec2<V> load(int64_t row, int64_t column, Count count) const {
@@ -223,7 +227,7 @@ class Operand {
 
   template <int... kLane>
   static CN_INLINE V sample_indices(std::integer_sequence<int, kLane...>) {
-    return {typename V::Native{Real(kInterleaved ? Pairs<V>::sample_of(kLane) : kLane)...}};
+    return {typename V::Native{Real(sample_of(kLane))...}};
   }
 
   Stored* re_ = nullptr;

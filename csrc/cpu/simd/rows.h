@@ -1,6 +1,5 @@
-// The passes of layer norm: along each row, with the row's map in registers and the parameters
-// coming from a table. They reuse the loops of planes order, to which each row is a channel with
-// one plane: `block.channels` counts the rows.
+// The passes over rows, with the row's map in registers. In `Rows` the parameters come from a table
+// for each pack, and in `RowsOfPlanes` they are folded into the map for each run.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +20,16 @@ struct Rows {
   static constexpr int kPack = Operand::kPack;
 
   // The hardware's prefetchers lose their way between one phase of a few rows and the next.
-  static constexpr Lookahead kAhead{0, Operand::kSamplesAhead};
+  static CN_INLINE Lookahead ahead(const RowBlock& rows, const View& view) {
+    if (rows.runs == 1 || view.outer_stride == 0) return {0, Operand::kSamplesAhead};
+    return {ceil_div(Operand::kSamplesAhead * Operand::kStep, view.outer_stride), 0};
+  }
+
+  // To the loops of planes order, a row is a channel and a run is a plane.
+  static CN_INLINE Block as_planes(const RowBlock& b) {
+    return {b.group, b.first_run, b.first_entry, b.first_column, b.runs, 1,
+            b.width, 1,           b.entries,     b.streams};
+  }
 
   static int lane_of(int sample) { return Operand::lane_of(sample); }
 
@@ -29,22 +37,41 @@ struct Rows {
     return *reinterpret_cast<const Affine<V>*>(parameters + kNumbersPerColumn * column);
   }
 
-  [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* sums) {
-    for (int64_t r = 0; r < block.channels; ++r) {
-      sums[r] = Loops::moments_of(block, Operand(input, block, r, kAhead));
+  static void fill(Real value, int64_t columns, Real* table) {
+    for (int64_t column = 0; column < columns; column += kPack) {
+      *reinterpret_cast<V*>(table + kNumbersPerColumn * column) = V(value);
     }
   }
 
-  [[gnu::flatten]] static void forward(const Block& block, const Centring<PerRow<Real>>& maps,
+  static int64_t copy(const float* values, int64_t stride, int64_t columns, Real* table) {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (stride == 1) return copy_with_stride<1>(values, columns, table);
+      if (stride == 2) return copy_with_stride<2>(values, columns, table);
+      if (stride == 4) return copy_with_stride<4>(values, columns, table);
+    }
+    return 0;
+  }
+
+  [[gnu::flatten]] static void moments(const RowBlock& rows, const View& input, Moments* sums) {
+    const Block block = as_planes(rows);
+    const Lookahead lookahead = ahead(rows, input);
+    for (int64_t r = 0; r < rows.entries; ++r) {
+      sums[r] = Loops::moments_of(block, Operand(input, block, r, lookahead));
+    }
+  }
+
+  [[gnu::flatten]] static void forward(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                                        const Real* parameters, const View& input,
                                        const View& output) {
+    const Block block = as_planes(rows);
+    const Lookahead lookahead = ahead(rows, input);
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand x(input, block, r, {}), y(output, block, r, kAhead);
+      const Operand x(input, block, r, {}), y(output, block, r, lookahead);
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
-      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
-        Vec2<V> z = whiten(map, x.load(0, column, count));
-        y.store(0, column, count, evaluate(at(parameters, column), z), streams);
+      Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
+        Vec2<V> z = whiten(map, x.load(run, column, count));
+        y.store(run, column, count, evaluate(at(parameters, column), z), streams);
       });
     }
     if (streams) Operand::end_streaming();
@@ -52,70 +79,215 @@ struct Rows {
 
   // Summing the lanes adds at most four roundings, so a short row can stay in float32 to its end.
   template <class Add>
-  static CN_INLINE void sum_along_row(const Block& block, AffineGradients& result, Add add) {
-    if (block.width > (kTermsPerFlush - 4) * kPack) {
-      result = Loops::template sum_in_short_runs<AffineGradientsOf>(block, add);
-      return;
+  static CN_INLINE AffineGradients sum_over(const Block& block, Add add) {
+    if (block.rows * ceil_div(block.width, kPack) > kTermsPerFlush - 4) {
+      return Loops::template sum_in_short_runs<AffineGradientsOf>(block, add);
     }
     AffineGradientsOf<V> sums{};
-    const auto add_to_sums = [&](int64_t row, int64_t column, auto count)
-                                 CN_INLINE_LAMBDA { add(sums, row, column, count); };
+    const auto add_to_sums = [&](int64_t run, int64_t column, auto count)
+                                 CN_INLINE_LAMBDA { add(sums, run, column, count); };
     Loops::for_each_pack(block, add_to_sums);
     const AffineGradientsOf<Real> total = sum_lanes(sums);
-    result = {cast<double>(total.weight), cast<double>(total.bias)};
+    return {cast<double>(total.weight), cast<double>(total.bias)};
   }
 
   template <bool kOfRows, bool kOfColumns>
-  [[gnu::flatten]] static void sums(const Block& block, const Centring<PerRow<Real>>& maps,
+  [[gnu::flatten]] static void sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                                     const Real* parameters, const View& grad_output,
                                     const View& input, AffineGradients* of_rows,
                                     double* of_columns) {
+    Block block = as_planes(rows);
+    const Lookahead lookahead = ahead(rows, input);
     const int64_t packs = kOfColumns ? ceil_div(block.width, kPack) : 0;
     AffineGradientsOf<V> recent[kOfColumns ? kMaxRowPiece / kPack : 1];
     std::fill_n(recent, packs, AffineGradientsOf<V>{});
-    for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand gradient(grad_output, block, r, kAhead), x(input, block, r, kAhead);
-      Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
-      // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
-      Vec2<V> padding = broadcast<V>(x.front());
-      const auto add = [&](auto& along, int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
-        Vec2<V> g = gradient.load(0, column, count);
-        Vec2<V> z = whiten(map, x.load_padded(0, column, count, padding));
-        if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
-        if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
-      };
-      AffineGradients unwanted;
-      sum_along_row(block, kOfRows ? of_rows[r] : unwanted, add);
+    const auto flush = [&] {
+      auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
+      for (int64_t pack = 0; pack < packs; ++pack) {
+        table[pack] = merge(table[pack], widen(recent[pack]));
+        recent[pack] = AffineGradientsOf<V>{};
+      }
+    };
+    // Each run adds one term to every column's sum, so the runs go in stretches between flushes.
+    int64_t terms = 0;
+    for (int64_t done = 0; done < rows.runs; done += kTermsPerFlush) {
+      block.first_row = done;
+      block.rows = std::min<int64_t>(kTermsPerFlush, rows.runs - done);
+      for (int64_t r = 0; r < block.channels; ++r) {
+        if ((terms += block.rows) > kTermsPerFlush) {
+          flush();
+          terms = block.rows;
+        }
+        const Operand gradient(grad_output, block, r, lookahead), x(input, block, r, lookahead);
+        Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
+        // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
+        Vec2<V> padding = broadcast<V>(x.front());
+        const auto add = [&](auto& along, int64_t run, int64_t column,
+                             auto count) CN_INLINE_LAMBDA {
+          Vec2<V> g = gradient.load(run, column, count);
+          Vec2<V> z = whiten(map, x.load_padded(run, column, count, padding));
+          if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
+          if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
+        };
+        const AffineGradients along = sum_over(block, add);
+        if (kOfRows) of_rows[r] = done == 0 ? along : merge(of_rows[r], along);
+      }
     }
-    auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
-    for (int64_t pack = 0; pack < packs; ++pack)
-      table[pack] = merge(table[pack], widen(recent[pack]));
+    flush();
   }
 
-  static void gradient_sums(const Block& block, const Centring<PerRow<Real>>& maps,
+  static void gradient_sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                             const Real* parameters, const View& g, const View& x,
                             AffineGradients* of_rows, double* of_columns) {
     const auto pass = !of_columns ? sums<true, false>
                       : of_rows   ? sums<true, true>
                                   : sums<false, true>;
-    pass(block, maps, parameters, g, x, of_rows, of_columns);
+    pass(rows, maps, parameters, g, x, of_rows, of_columns);
   }
 
-  [[gnu::flatten]] static void backward(const Block& block,
+  [[gnu::flatten]] static void backward(const RowBlock& rows,
                                         const RowBackwardMap<PerRow<Real>>& maps,
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
+    const Block block = as_planes(rows);
+    const Lookahead lookahead = ahead(rows, input);
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
       const Operand g(grad_output, block, r, {}), x(input, block, r, {});
-      const Operand dx(grad_input, block, r, kAhead);
+      const Operand dx(grad_input, block, r, lookahead);
       RowBackwardMap<V> map = broadcast<V>(get_lane<Real>(maps, r));
-      Loops::for_each_pack(block, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
-        dx.store(0, column, count,
-                 backward_sample(map, at(parameters, column).matrix, g.load(0, column, count),
-                                 x.load(0, column, count)),
+      Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
+        dx.store(run, column, count,
+                 backward_sample(map, at(parameters, column).matrix, g.load(run, column, count),
+                                 x.load(run, column, count)),
                  streams);
       });
+    }
+    if (streams) Operand::end_streaming();
+  }
+
+ private:
+  static CN_INLINE constexpr int in_order(int stride, int lane) { return stride * lane; }
+  static CN_INLINE constexpr int as_samples(int stride, int lane) {
+    return stride * Operand::sample_of(lane);
+  }
+
+  template <int kStride>
+  static int64_t copy_with_stride(const float* values, int64_t columns, float* table) {
+    int64_t column = 0;
+    for (; column + kPack <= columns; column += kPack) {
+      const auto load = [&](int vector) CN_INLINE_LAMBDA {
+        typename V::Native v;
+        memcpy(&v, values + kStride * column + vector * kPack, sizeof v);
+        return V(v);
+      };
+      V& result = *reinterpret_cast<V*>(table + kNumbersPerColumn * column);
+      if constexpr (kStride == 4) {
+        result = shuffle<as_samples, 2>(shuffle<in_order, 2>(load(0), load(1)),
+                                        shuffle<in_order, 2>(load(2), load(3)));
+      } else {
+        result = shuffle<as_samples, kStride>(load(0), load(kStride - 1));
+      }
+    }
+    return column;
+  }
+};
+
+// Its tables have packs of one column, so they are arrays of Affine and of AffineGradients.
+template <class Operand>
+struct RowsOfPlanes {
+  using Real = typename Operand::Real;
+  using V = typename Operand::V;
+  using Base = Rows<Operand>;
+  using Loops = Planes<Operand>;
+  static constexpr int kPack = 1;
+  static constexpr auto moments = Base::moments;
+
+  static int lane_of(int) { return 0; }
+
+  static CN_INLINE const Affine<Real>& at(const Real* parameters, int64_t run) {
+    return reinterpret_cast<const Affine<Real>*>(parameters)[run];
+  }
+
+  static void fill(Real value, int64_t columns, Real* table) {
+    for (int64_t column = 0; column < columns; ++column) table[kNumbersPerColumn * column] = value;
+  }
+
+  static int64_t copy(const float*, int64_t, int64_t, Real*) { return 0; }
+
+  [[gnu::flatten]] static void forward(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
+                                       const Real* parameters, const View& input,
+                                       const View& output) {
+    const Block block = Base::as_planes(rows);
+    const Lookahead lookahead = Base::ahead(rows, input);
+    const bool streams = block.streams;
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand x(input, block, r, {}), y(output, block, r, lookahead);
+      Centring<V> row = broadcast<V>(get_lane<Real>(maps, r));
+      for (int64_t run = 0; run < block.rows; ++run) {
+        Affine<V> affine = broadcast<V>(at(parameters, run));
+        ForwardMap<V> map{row.frame, compose(affine.matrix, row.to_white, affine.offset), {}};
+        const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+          y.store(run, column, count, forward_sample<false>(map, x.load(run, column, count)),
+                  streams);
+        };
+        Loops::for_each_pack_of_row(run, 0, block.width, apply);
+      }
+    }
+    if (streams) Operand::end_streaming();
+  }
+
+  [[gnu::flatten]] static void gradient_sums(const RowBlock& rows,
+                                             const Centring<PerRow<Real>>& maps,
+                                             const Real* parameters, const View& grad_output,
+                                             const View& input, AffineGradients* of_rows,
+                                             double* of_columns) {
+    const Block block = Base::as_planes(rows);
+    const Lookahead lookahead = Base::ahead(rows, input);
+    Block one_run = block;
+    one_run.rows = 1;
+    auto* const of_channels = reinterpret_cast<AffineGradients*>(of_columns);
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand g(grad_output, block, r, lookahead), x(input, block, r, lookahead);
+      Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
+      Vec2<V> padding = broadcast<V>(x.front());
+      AffineGradients along{};
+      for (int64_t run = 0; run < block.rows; ++run) {
+        const AffineGradients cell = Base::sum_over(
+            one_run, [&](auto& sums, int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+              accumulate(sums, g.load(run, column, count),
+                         whiten(map, x.load_padded(run, column, count, padding)));
+            });
+        if (of_channels) of_channels[run] = merge(of_channels[run], cell);
+        const Mat2<double> back = transpose(cast<double>(at(parameters, run).matrix));
+        along = merge(along, {back * cell.weight, back * cell.bias});
+      }
+      if (of_rows) of_rows[r] = along;
+    }
+  }
+
+  [[gnu::flatten]] static void backward(const RowBlock& rows,
+                                        const RowBackwardMap<PerRow<Real>>& maps,
+                                        const Real* parameters, const View& grad_output,
+                                        const View& input, const View& grad_input) {
+    const Block block = Base::as_planes(rows);
+    const Lookahead lookahead = Base::ahead(rows, input);
+    const bool streams = block.streams;
+    for (int64_t r = 0; r < block.channels; ++r) {
+      const Operand g(grad_output, block, r, {}), x(input, block, r, {});
+      const Operand dx(grad_input, block, r, lookahead);
+      RowBackwardMap<V> row = broadcast<V>(get_lane<Real>(maps, r));
+      for (int64_t run = 0; run < block.rows; ++run) {
+        Mat2<V> gain = row.from_gradient * transpose(broadcast<V>(at(parameters, run).matrix));
+        const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+          Vec2<V> centred = centre(row.frame, x.load(run, column, count));
+          dx.store(
+              run, column, count,
+              multiply_add(gain, g.load(run, column, count), evaluate(row.from_sample, centred)),
+              streams);
+        };
+        Loops::for_each_pack_of_row(run, 0, block.width, apply);
+      }
     }
     if (streams) Operand::end_streaming();
   }
