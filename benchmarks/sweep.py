@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 
 
 def _size(generator: random.Random, least: int, most: int) -> int:
-    """Draw evenly on a logarithmic scale. Half of the sizes are powers of two, as in real models."""
+    """Draw evenly on a logarithmic scale. Half of the sizes are powers of two, as in models."""
     exponent = generator.uniform(math.log2(least), math.log2(most))
     return int(2 ** round(exponent)) if generator.random() < 0.5 else round(2**exponent)
 

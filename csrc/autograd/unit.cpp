@@ -50,6 +50,8 @@ void run(const Call& call, const binding::EntryPoints& kernels, bool records, Ou
   }
   outcome.output = allocate_each_like(input);
   forward.output = described(borrow(outcome.output), Access::kWrite);
+  // A small call on the CPU is over before another thread could have made use of the GIL.
+  if (input[0]->is_cpu() && input[0]->numel() <= 8192) return kernels.forward(forward);
   const py::gil_scoped_release other_threads_may_run;
   kernels.forward(forward);
 }

@@ -25,7 +25,7 @@ namespace complexnorm::cpu {
 //
 //   layer norm, (N, C)       a b          one run
 //   short planes             a a a b b b  one run, with an `inner` of 3
-//   channels last            a b | a b    a run for each position
+//   channels last            a b | a b    a run for each position, or for a few adjacent ones
 //   longer planes            a a a a a a | b b b b b b     `runs_are_channels`
 //
 // A column is what has parameters of its own in a table: a place within the runs, or in the last

@@ -12,6 +12,9 @@ constexpr int64_t kColumnBlockRows = 512;
 // So many samples repay loading a channel's map into registers.
 constexpr int64_t kSamplesForMap = 128;
 
+// So many rows repay the scalar work on a further column.
+constexpr int64_t kRowsForColumn = 16;
+
 // In so long a plane, the cache lines that it shares with its neighbours are few.
 constexpr int64_t kLongPlane = 1024;
 
@@ -62,7 +65,8 @@ void Tiling::cut_columns() {
   const int64_t width = geometry_.channels * geometry_.inner;
   if (geometry_.dense_rows) {
     const int64_t fills_vectors = kWidestVector / std::gcd(width, kWidestVector);
-    fold_ = std::clamp<int64_t>(kMaxColumns / width, 1, fills_vectors);
+    const int64_t most = std::min(kMaxColumns / width, geometry_.outer / kRowsForColumn);
+    fold_ = std::clamp<int64_t>(most, 1, fills_vectors);
   }
   const int64_t block_width = std::min(width, block_channels_ * geometry_.inner) * fold_;
   streams_ &=

@@ -95,7 +95,8 @@ class BaseDropIn(ActivatedNorm):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._arguments):
             args = bind(self, args, kwargs)
-        if type(args[0]) is not Tensor and (proxy := find_proxy(*args)) is not None:
+        input = args[0] if len(args) == 1 else args
+        if type(args[0]) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, *args)
         return call_in_style(self, args, self._normalize)
 

@@ -8,11 +8,10 @@ from torch.fx.proxy import TraceError
 from .._core.torch_private import call_is_only_forward
 
 
-def find_proxy(*arguments: object) -> Proxy | None:
-    for argument in arguments:
-        for value in argument if isinstance(argument, (tuple, list)) else (argument,):
-            if isinstance(value, Proxy):
-                return value
+def find_proxy(argument: object) -> Proxy | None:
+    for value in argument if isinstance(argument, (tuple, list)) else (argument,):
+        if isinstance(value, Proxy):
+            return value
     return None
 
 

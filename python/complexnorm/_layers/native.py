@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .._core.call import SPLIT, WHITEN, State, present, statistic_for
+from .._core.call import SPLIT, WHITEN, State, statistic_for
 from .._core.checks import check_eps, check_integer, check_layout
 from .._libraries.checkpoints import foreign_checkpoint_error
 from .._libraries.table import Kind
@@ -65,8 +65,10 @@ class NativeNorm(ComplexNorm):
     def _affine_state(self) -> State:
         parameters = self._parameters  # getattr is ten times slower
         if "weight" in parameters and ("bias" in parameters or self._kind() == "rms"):
-            return State(present(parameters["weight"]), present(parameters.get("bias")))
-        return State(present(self.weight), present(getattr(self, "bias", None)))
+            weight, bias = parameters["weight"], parameters.get("bias")
+        else:
+            weight, bias = self.weight, getattr(self, "bias", None)
+        return State(() if weight is None else (weight,), () if bias is None else (bias,))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
