@@ -38,7 +38,8 @@ test:
 
 # What a user gets who has a wheel from another torch, and no compiler.
 test-without-unit:
-	_COMPLEXNORM_WITHOUT_UNIT=1 $(MAKE) --no-print-directory test
+	_COMPLEXNORM_WITHOUT_UNIT=1 $(MAKE) --no-print-directory test \
+		ARGS="--ignore tests/routes/test_unit.py $(ARGS)"
 
 # By file, so that only one worker builds the wheel.
 test-integration:

@@ -84,7 +84,7 @@ def cases(seed: int, count: int) -> Iterator[Case]:
 def measure_case(case: Case) -> Outcome:
     x, g = case.sample(torch.device("cpu")), case.sample(torch.device("cpu"))
     ours, real = contenders.ours(case), contenders.real(case)
-    steps = {"ours": ours.step(x, g), "real": real.step(x, g)}
+    steps = {"ours": contenders.Judge(case, x, g).checked_step(ours), "real": real.step(x, g)}
     steps |= {"ours, eval": ours.evaluation(x), "real, eval": real.evaluation(x)}  # type: ignore[dict-item]
     cn.scratch.reset_peak()
     times = {name: timing.median for name, timing in measure(steps, 0.2, 0.005).items()}

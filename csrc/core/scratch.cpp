@@ -59,7 +59,7 @@ int64_t ScratchGuard::how_many_fit(int64_t count, int64_t bytes_each) const {
 }
 
 void ScratchGuard::require_room(int64_t bytes) const {
-  if (bytes <= limit_ - held_) return;
+  if (has_room(bytes)) return;
   throw std::runtime_error("complexnorm needs at least " + std::to_string(held_ + bytes) +
                            " bytes of scratch for this call, but the limit is " +
                            std::to_string(limit_) +

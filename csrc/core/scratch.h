@@ -40,7 +40,8 @@ class ScratchGuard {
   ScratchGuard& operator=(const ScratchGuard&) = delete;
   ~ScratchGuard();
 
-  // Throws unless the limit leaves room for so many more bytes.
+  // Whether the limit leaves room for so many more bytes. The second throws if it does not.
+  bool has_room(int64_t bytes) const { return bytes <= limit_ - held_; }
   void require_room(int64_t bytes) const;
 
   // How many of `count` units of work the limit leaves room for. Throws if that is none.

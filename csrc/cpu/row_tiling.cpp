@@ -53,11 +53,12 @@ std::optional<RowShape> RowShape::of_group_norm(const Geometry& geometry) {
   if (outer > 1) {
     if (inner > 1) return std::nullopt;
     // If nothing lies between the positions, a run takes as many as divide their number.
-    const bool are_adjacent = shape.groups == 1 && geometry.dense_rows;
-    int64_t joined = are_adjacent ? std::clamp<int64_t>(kMaxRowPiece / members, 1, outer) : 1;
-    while (outer % joined) --joined;
-    shape.width *= joined;
-    shape.runs = outer / joined;
+    if (shape.groups == 1 && geometry.dense_rows && outer * members <= kBlockSamples) {
+      shape.positions = std::clamp<int64_t>(kMaxRowPiece / members, 1, outer);
+      while (outer % shape.positions) --shape.positions;
+    }
+    shape.width *= shape.positions;
+    shape.runs = outer / shape.positions;
     // A narrow run leaves lanes idle. Cells in columns order fill them, but pay for each channel,
     // and more so where those are few. The two were measured to break even here.
     const int64_t most_runs = (7 + 20 / geometry.channels) * std::min(shape.width, kWidestVector);
@@ -73,9 +74,10 @@ RowTiling::RowTiling(const RowShape& shape, int64_t sample_bytes, int tensors, b
     : shape(shape), streams(streams) {
   const int64_t columns = shape.columns(), samples = shape.runs * shape.width;
   const int64_t granule = shape.runs_are_channels ? 1 : std::lcm(kWidestVector, shape.inner);
-  const bool repeats_channels = columns > shape.members * shape.inner;  // which no piece may share
-  const int64_t most =
-      repeats_channels ? kMaxRowPiece : std::min(kMaxRowPiece, kBlockSamples / (samples / columns));
+  // A run of several positions is a single piece, as its channels repeat.
+  const int64_t most = shape.positions > 1
+                           ? kMaxRowPiece
+                           : std::min(kMaxRowPiece, kBlockSamples / (samples / columns));
   pieces = ceil_div(columns, std::max(granule, most / granule * granule));
   piece = pieces == 1 ? round_up(columns, shape.runs_are_channels ? 1 : kWidestVector)
                       : round_up(ceil_div(columns, pieces), granule);

@@ -13,6 +13,7 @@
 //   chunk 3  [        ][        ] [        ][        ] /
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -41,6 +42,7 @@ struct RowShape {
   int64_t runs, width;
   int64_t inner = 1;  // column j belongs to the group's channel j / inner % members
   bool runs_are_channels = false;
+  int64_t positions = 1;  // in a run, with channels last
 };
 
 struct RowTiling {
@@ -52,7 +54,16 @@ struct RowTiling {
   int64_t piece_size() const { return kNumbersPerColumn * piece; }
   int64_t table_size() const { return shape.groups * pieces * piece_size(); }
 
-  int64_t first_entry(int64_t tile) const { return shape.entries * tile / tiles; }
+  // Calls visit(first entry, entries, whether it is the first) on each chunk of a tile.
+  template <class Visit>
+  void for_each_chunk(int64_t tile, Visit visit) const {
+    const int64_t begin = shape.entries * tile / tiles, end = shape.entries * (tile + 1) / tiles;
+    const int64_t height = ceil_div(end - begin, ceil_div(end - begin, chunk_rows));
+    for (int64_t entry = begin; entry < end; entry += height) {
+      visit(entry, std::min(height, end - entry), entry == begin);
+    }
+  }
+
   RowBlock block(int64_t first_entry, int64_t entries, int64_t group, int64_t index) const;
 
   RowShape shape;

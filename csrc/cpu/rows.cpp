@@ -1,9 +1,13 @@
 // Runs all three phases on one chunk of rows, then on the next. row_tiling.h shows the cuts.
+//
+// Tables for all pieces lie in scratch. If its limit has no room for them, each piece is made on
+// the stack when it is needed, which is slower and gives the same bits.
 #include "cpu/rows.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "core/rows.h"
 #include "cpu/cpu.h"
@@ -38,17 +42,16 @@ void for_each_piece(const RowTiling& tiling, const ThreadPool& pool, Visit visit
 template <class Real>
 class ParameterTable {
  public:
-  static int64_t bytes(const RowTiling& tiling) {
-    return bytes_of_table<Real>(tiling.is_one_chunk ? 0 : tiling.table_size());
-  }
-
   ParameterTable(const Parameters& parameters, const RowTables<Real>& tables,
-                 const RowTiling& tiling, const ThreadPool& pool, ScratchGuard& scratch)
-      : parameters_(parameters), tables_(tables), tiling_(tiling) {
-    if (tiling.is_one_chunk) return;
-    table_ = take_table<Real>(scratch, tiling.table_size());
-    for_each_piece(tiling, pool, [&](int64_t group, int64_t index, int64_t at) {
-      tables.fill(parameters, group, index, table_ + at);
+                 const RowTiling& tiling)
+      : parameters_(parameters), tables_(tables), tiling_(tiling) {}
+
+  int64_t bytes() const { return bytes_of_table<Real>(tiling_.table_size()); }
+
+  void keep_in(ScratchGuard& scratch, const ThreadPool& pool) {
+    table_ = take_table<Real>(scratch, tiling_.table_size());
+    for_each_piece(tiling_, pool, [&](int64_t group, int64_t index, int64_t at) {
+      tables_.fill(parameters_, group, index, table_ + at);
     });
   }
 
@@ -76,64 +79,63 @@ struct Chunk {
 
   const RowTiling& tiling;
   int64_t first_entry, entries, group;
-  int64_t tile;  // counted from the first of the wave
-  int64_t task;  // no other chunk that runs at the same time has this number
+  int64_t tile;
   bool starts_tile;
   ThreadPool threads;
 };
 
-// A task is some groups of one tile. If there are too few of those, threads share each chunk.
+// Runs every chunk, and gives it room for a Sum of each row in each piece. A task is some groups of
+// one tile. If there are too few tasks, or no room for them, threads share each chunk instead.
+template <class Sum>
 class Tasks {
  public:
-  // The scratch has room for `most` tasks at a time.
-  Tasks(const RowTiling& tiling, int64_t most, const ThreadPool& pool)
-      : tiling_(tiling), most_(most), pool_(pool) {}
+  Tasks(const RowTiling& tiling, const ThreadPool& pool)
+      : tiling_(tiling),
+        pool_(pool),
+        parts_(std::min(tiling.shape.groups, ceil_div(pool.threads, tiling.tiles))) {}
 
-  static int64_t wanted(const RowTiling& tiling, const ThreadPool& pool) {
-    return tiling.tiles * std::min(tiling.shape.groups, ceil_div(pool.threads, tiling.tiles));
-  }
+  int64_t bytes() const { return count() * sums_per_task() * sizeof(Sum); }
 
   template <class RunChunk>
-  void run(int64_t first_tile, int64_t tiles, RunChunk run_chunk) const {
-    const int64_t groups = tiling_.shape.groups, parts = std::min(groups, most_ / tiles);
-    const int64_t tasks = tiles * parts;
-    const bool is_even = parts == groups || groups % parts == 0 || groups > 4 * parts;
-    const bool by_tasks = pool_.threads > tiling_.pieces || (tasks >= pool_.threads && is_even);
+  void run(ScratchGuard& scratch, RunChunk run_chunk) const {
+    const int64_t groups = tiling_.shape.groups;
+    const bool is_even = count() >= pool_.threads && (groups % parts_ == 0 || groups > 4 * parts_);
+    const bool by_tasks =
+        count() > 1 && (is_even || tiling_.pieces < pool_.threads) && scratch.has_room(bytes());
+    Sum* const sums = scratch.take<Sum>((by_tasks ? count() : 1) * sums_per_task());
     const ThreadPool alone{1, pool_.parallel_for};
-    (by_tasks && tasks > 1 ? pool_ : alone).for_each(tasks, [&](int64_t task) {
-      const int64_t tile = task / parts, part = task % parts;
-      const int64_t begin = tiling_.first_entry(first_tile + tile);
-      const int64_t end = tiling_.first_entry(first_tile + tile + 1);
-      const int64_t height = ceil_div(end - begin, ceil_div(end - begin, tiling_.chunk_rows));
-      const int64_t first_group = groups * part / parts, end_group = groups * (part + 1) / parts;
-      for (int64_t entry = begin; entry < end; entry += height) {
+    (by_tasks ? pool_ : alone).for_each(count(), [&](int64_t task) {
+      const int64_t tile = task / parts_, part = task % parts_;
+      const int64_t first_group = groups * part / parts_, end_group = groups * (part + 1) / parts_;
+      tiling_.for_each_chunk(tile, [&](int64_t entry, int64_t entries, bool is_first) {
         for (int64_t group = first_group; group < end_group; ++group) {
-          run_chunk(Chunk{tiling_, entry, std::min(height, end - entry), group, tile, task,
-                          entry == begin, by_tasks && tasks > 1 ? alone : pool_});
+          run_chunk(Chunk{tiling_, entry, entries, group, tile, is_first, by_tasks ? alone : pool_},
+                    sums + (by_tasks ? task : 0) * sums_per_task());
         }
-      }
+      });
     });
   }
 
  private:
+  int64_t count() const { return tiling_.tiles * parts_; }
+  int64_t sums_per_task() const { return tiling_.pieces * tiling_.chunk_rows; }
+
   const RowTiling& tiling_;
-  const int64_t most_;
   const ThreadPool& pool_;
+  const int64_t parts_;  // into which the groups are cut
 };
 
 template <class Real>
 void run_rows(const RowForwardJob& job, const RowTiling& tiling, const RowKernels<Real>& kernels,
               const ThreadPool& pool, ScratchGuard& scratch) {
-  const int64_t height = tiling.chunk_rows, task_sums = tiling.pieces * height;
-  scratch.require_room(ParameterTable<Real>::bytes(tiling) + task_sums * sizeof(Moments));
   const RowTables tables(kernels, tiling);
-  const ParameterTable parameters(job.parameters, tables, tiling, pool, scratch);
-  const int64_t most =
-      scratch.how_many_fit(Tasks::wanted(tiling, pool), task_sums * sizeof(Moments));
-  Moments* const all_sums = scratch.take<Moments>(most * task_sums);
-
-  const auto run_chunk = [&](const Chunk& chunk) {
-    Moments* const sums = all_sums + chunk.task * task_sums;
+  ParameterTable parameters(job.parameters, tables, tiling);
+  const Tasks<Moments> tasks(tiling, pool);
+  if (!tiling.is_one_chunk && scratch.has_room(parameters.bytes() + tasks.bytes())) {
+    parameters.keep_in(scratch, pool);
+  }
+  const int64_t height = tiling.chunk_rows;
+  tasks.run(scratch, [&](const Chunk& chunk, Moments* sums) {
     if (!job.replays) {
       chunk.for_each_piece(
           [&](int64_t i) { kernels.moments(chunk.block(i), job.input, sums + i * height); });
@@ -146,52 +148,75 @@ void run_rows(const RowForwardJob& job, const RowTiling& tiling, const RowKernel
       kernels.forward(chunk.block(i), maps, parameters.piece(chunk.group, i, room), job.input,
                       job.output);
     });
-  };
-  const Tasks tasks(tiling, most, pool);
-  for (int64_t first = 0; first < tiling.tiles; first += most) {
-    tasks.run(first, std::min(most, tiling.tiles - first), run_chunk);
-  }
+  });
+}
+
+void add_piece(const RowTiling& tiling, const double* term, double* sum) {
+  std::transform(sum, sum + tiling.piece_size(), term, sum, std::plus());
+}
+
+// The parameters' gradients without scratch, in a pass of their own.
+template <class Real>
+void sum_piece_by_piece(const RowBackwardJob& job, const RowTiling& tiling,
+                        const RowKernels<Real>& kernels, const RowTables<Real>& tables,
+                        const ThreadPool& pool) {
+  for_each_piece(tiling, pool, [&](int64_t group, int64_t index, int64_t) {
+    PieceOfTable<Real> weights;
+    tables.fill(job.parameters, group, index, weights.numbers);
+    PieceOfTable<double> total{};
+    for (int64_t tile = 0; tile < tiling.tiles; ++tile) {
+      PieceOfTable<double> of_tile{};
+      tiling.for_each_chunk(tile, [&](int64_t entry, int64_t entries, bool) {
+        const RowBlock block = tiling.block(entry, entries, group, index);
+        Centring<PerRow<Real>> centrings;
+        kernels.prepare_backward(job, block, centrings);
+        kernels.gradient_sums(block, centrings, weights.numbers, job.grad_output, job.input,
+                              nullptr, of_tile.numbers);
+      });
+      add_piece(tiling, of_tile.numbers, total.numbers);
+    }
+    tables.store(job.gradients, group, index, total.numbers);
+  });
 }
 
 template <class Real>
 void run_rows(const RowBackwardJob& job, const RowTiling& tiling, const RowKernels<Real>& kernels,
               const ThreadPool& pool, ScratchGuard& scratch) {
-  // The first tile's table of the columns' sums becomes their total. Each task of a wave has room
-  // for its rows' sums, and each tile of it but that one has a table.
-  const int64_t height = tiling.chunk_rows, task_sums = tiling.pieces * height;
-  const int64_t table_size = job.gradients && !tiling.is_one_chunk ? tiling.table_size() : 0;
-  const int64_t task_bytes = task_sums * sizeof(AffineGradients) +
-                             (tiling.tiles > 1 ? bytes_of_table<double>(table_size) : 0);
-  scratch.require_room(ParameterTable<Real>::bytes(tiling) + bytes_of_table<double>(table_size) +
-                       task_bytes);
   const RowTables tables(kernels, tiling);
   const Parameters weights{job.parameters.weights, {}, false, {}};
-  const ParameterTable parameters(weights, tables, tiling, pool, scratch);
-  double* const total = take_table<double>(scratch, table_size);
-  const int64_t most = scratch.how_many_fit(Tasks::wanted(tiling, pool), task_bytes);
-  double* const further =
-      take_table<double>(scratch, std::min(most, tiling.tiles - 1) * table_size);
-  AffineGradients* const all_sums = scratch.take<AffineGradients>(most * task_sums);
+  ParameterTable parameters(weights, tables, tiling);
+  const Tasks<AffineGradients> tasks(tiling, pool);
+  const int64_t table_size = tiling.table_size(), height = tiling.chunk_rows;
+  const int64_t all_tables = job.gradients ? tiling.tiles * table_size : 0;
+  bool sums_columns = bool(job.gradients);
+  double* of_tiles = nullptr;
+  if (tiling.is_one_chunk) {
+    // Each piece of the sums is complete at once.
+  } else if (scratch.has_room(parameters.bytes() + bytes_of_table<double>(all_tables) +
+                              tasks.bytes())) {
+    parameters.keep_in(scratch, pool);
+    of_tiles = take_table<double>(scratch, all_tables);
+  } else if (std::exchange(sums_columns, false)) {
+    sum_piece_by_piece(job, tiling, kernels, tables, pool);
+    if (!job.grad_input) return;
+  }
 
-  int64_t first = 0;  // tile of the wave
-  const auto table_of = [&](int64_t tile) {
-    return first + tile == 0 ? total : further + (tile - (first == 0)) * table_size;
-  };
-  const auto run_chunk = [&](const Chunk& chunk) {
-    AffineGradients* const of_rows = all_sums + chunk.task * task_sums;
+  tasks.run(scratch, [&](const Chunk& chunk, AffineGradients* of_rows) {
     Centring<PerRow<Real>> centrings;
     kernels.prepare_backward(job, chunk.block(0), centrings);
     chunk.for_each_piece([&](int64_t i) {
       PieceOfTable<Real> room;
       PieceOfTable<double> room_for_sums;
-      const int64_t at = (chunk.group * tiling.pieces + i) * tiling.piece_size();
-      double* const of_columns = table_size ? table_of(chunk.tile) + at : room_for_sums.numbers;
-      if (job.gradients && chunk.starts_tile) std::fill_n(of_columns, tiling.piece_size(), 0.0);
+      const int64_t at =
+          chunk.tile * table_size + (chunk.group * tiling.pieces + i) * tiling.piece_size();
+      double* const of_columns = !sums_columns ? nullptr
+                                 : of_tiles    ? of_tiles + at
+                                               : room_for_sums.numbers;
+      if (of_columns && chunk.starts_tile) std::fill_n(of_columns, tiling.piece_size(), 0.0);
       kernels.gradient_sums(chunk.block(i), centrings, parameters.piece(chunk.group, i, room),
                             job.grad_output, job.input,
-                            job.grad_input ? of_rows + i * height : nullptr,
-                            job.gradients ? of_columns : nullptr);
-      if (job.gradients && !table_size) tables.store(job.gradients, chunk.group, i, of_columns);
+                            job.grad_input ? of_rows + i * height : nullptr, of_columns);
+      if (of_columns && !of_tiles) tables.store(job.gradients, chunk.group, i, of_columns);
     });
     if (!job.grad_input) return;
     RowBackwardMap<PerRow<Real>> maps;
@@ -201,20 +226,14 @@ void run_rows(const RowBackwardJob& job, const RowTiling& tiling, const RowKerne
       kernels.backward(chunk.block(i), maps, parameters.piece(chunk.group, i, room),
                        job.grad_output, job.input, job.grad_input);
     });
-  };
-  const Tasks tasks(tiling, most, pool);
-  for (; first < tiling.tiles; first += most) {
-    const int64_t tiles = std::min(most, tiling.tiles - first);
-    tasks.run(first, tiles, run_chunk);
-    if (!table_size) continue;
-    for_each_piece(tiling, pool, [&](int64_t group, int64_t index, int64_t at) {
-      double* const sum = total + at;
-      for (int64_t tile = first == 0; tile < tiles; ++tile) {
-        std::transform(sum, sum + tiling.piece_size(), table_of(tile) + at, sum, std::plus());
-      }
-      if (first + tiles == tiling.tiles) tables.store(job.gradients, group, index, sum);
-    });
-  }
+  });
+  if (!of_tiles) return;
+  for_each_piece(tiling, pool, [&](int64_t group, int64_t index, int64_t at) {
+    for (int64_t tile = 1; tile < tiling.tiles; ++tile) {
+      add_piece(tiling, of_tiles + tile * table_size + at, of_tiles + at);
+    }
+    tables.store(job.gradients, group, index, of_tiles + at);
+  });
 }
 
 // The job's views are those that RowBlock describes.
@@ -247,7 +266,8 @@ void run_shaped(const RowBackwardJob& job, const RowShape& shape, const ThreadPo
 View of_layer_norm(const View& view) { return {view.re, view.im, 0, view.outer_stride}; }
 
 View of_group_norm(const View& view, const RowShape& shape) {
-  return {view.re, view.im, shape.runs_are_channels ? view.channel_stride : view.outer_stride,
+  return {view.re, view.im,
+          shape.runs_are_channels ? view.channel_stride : shape.positions * view.outer_stride,
           view.batch_stride, shape.members * view.channel_stride};
 }
 

@@ -178,7 +178,7 @@ GROUPS_AS_ROWS = {
     "runs in several pieces": (Norm((9, 600, 17), 1), None),
     "instances on planes of three": (Norm((21, 5, 3), 5), None),
     "joined runs": (Norm((40, 3, 9), 1), channels_last),
-    "joined runs, many of them": (Norm((9, 5, 19 * 101), 1), channels_last),
+    "joined runs, many of them": (Norm((9, 5, 15 * 101), 1), channels_last),
     "more runs than terms in a flush": (Norm((5, 40, 35), 2), channels_last),
     "runs in one chunk": (Norm((2, 1100, 7), 2), channels_last),
     "channels with gaps": (Norm((9, 4, 20), 2), lambda z: z.repeat(1, 1, 2)[..., :20]),

@@ -133,7 +133,6 @@ def test_reported_limit_is_the_one_in_force(monkeypatch):
         (Norm((2, 65536), statistic="rms"), None),
         (Norm((17, 8192), statistic="rms"), None),
     ],
-    ids=str,
 )
 def test_scratch_is_less_than_the_input_and_four_times_the_parameters(norm, arrange, dtype):
     z, parameters = oracle.sample(norm.shape), norm.parameters("cpu", weight="gain")
@@ -141,3 +140,16 @@ def test_scratch_is_less_than_the_input_and_four_times_the_parameters(norm, arra
     cn.scratch.reset_peak()
     norm.step(x, x, "last", parameters)
     assert cn.scratch.stats()["peak"] < x.nbytes + 4 * sum(p.nbytes for p in parameters)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(
+    "norm", [Norm((64, 512, 9), 32), Norm((32, 4096, 4), 4096), Norm((40, 2000))], ids=str
+)
+def test_a_few_kilobytes_suffice_for_rows_and_change_no_bit(norm):
+    x, parameters = norm.sample("cpu"), norm.parameters("cpu")
+    expected = norm.step(x, x.flip(0), "complex", parameters)
+    cn.scratch.set_limit("4 KiB")
+    torch.testing.assert_close(
+        norm.step(x, x.flip(0), "complex", parameters), expected, rtol=0, atol=0
+    )

@@ -11,7 +11,6 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import complexnorm as cn
-from complexnorm._build import variables
 from complexnorm._kernels import loader
 from complexnorm._routes import normalize
 from tests.drop_ins import originals
@@ -35,15 +34,7 @@ every_layer = pytest.mark.parametrize(("name", "form"), list(itertools.product(L
 
 @pytest.fixture(autouse=True)
 def _unit(device):
-    """This file is about the unit, so it loads it even in a run of the suite without."""
-    with pytest.MonkeyPatch.context() as patch:
-        if variables.without_unit():
-            patch.setattr(variables, "without_unit", lambda: False)
-            patch.setattr(loader, "_binaries", {})
-            patch.setattr(loader, "unit", loader.unit)
-            patch.setattr(loader, "load_unit", loader.load_unit.__wrapped__)
-        assert loader.load_unit(torch.empty(0, device=device).device) is not None
-        yield
+    assert loader.load_unit(torch.empty(0, device=device).device) is not None
 
 
 def layer_and_input(name, form, device, dtype=torch.float32):
