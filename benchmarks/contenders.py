@@ -149,7 +149,7 @@ def plain(case: Case) -> Contender:
     if case.norm == "rms":
         return Contender(PlainRmsNorm(case.channels), "pair")
     groups = case.groups if case.norm == "group" else None
-    return Contender(PlainPerSampleNorm(case.channels, groups), "pair")
+    return Contender(PlainPerSampleNorm(case.channels, groups, len(case.shape)), "pair")
 
 
 def compiled(case: Case) -> Contender:

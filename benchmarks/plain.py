@@ -42,12 +42,12 @@ class PlainComplexBatchNorm(nn.Module):
 
 
 class PlainPerSampleNorm(nn.Module):
-    """A group norm on four axes, or without `groups` a layer norm on the last axis."""
+    """A group norm on `ndim` axes, or without `groups` a layer norm on the last axis."""
 
-    def __init__(self, channels: int, groups: int | None, eps: float = 1e-5) -> None:
+    def __init__(self, channels: int, groups: int | None, ndim: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.groups, self.eps = groups, eps
-        shape = (channels, 1, 1) if groups else (channels,)
+        shape = (channels, *[1] * (ndim - 2)) if groups else (channels,)
         self.weight = nn.Parameter(torch.stack([x.repeat(shape) for x in torch.eye(2).flatten()]))
         self.bias = nn.Parameter(torch.zeros(2, *shape))
 

@@ -85,7 +85,7 @@ def measure_case(case: Case) -> Outcome:
     x, g = case.sample(torch.device("cpu")), case.sample(torch.device("cpu"))
     ours, real = contenders.ours(case), contenders.real(case)
     steps = {"ours": contenders.Judge(case, x, g).checked_step(ours), "real": real.step(x, g)}
-    steps |= {"ours, eval": ours.evaluation(x), "real, eval": real.evaluation(x)}  # type: ignore[dict-item]
+    steps |= {"ours, eval": ours.evaluation(x), "real, eval": real.evaluation(x)}
     cn.scratch.reset_peak()
     times = {name: timing.median for name, timing in measure(steps, 0.2, 0.005).items()}
     allowed = case.nbytes + 4 * sum(parameter.nbytes for parameter in ours.layer.parameters())
@@ -121,9 +121,10 @@ def summary(outcomes: Sequence[Outcome]) -> str:
 def comparison(outcomes: Sequence[Outcome], others: Sequence[Outcome]) -> str:
     pairs = zip(outcomes, others, strict=True)
     gains = [(a.case, a.step / b.step, a.eval / b.eval) for a, b in pairs]
-    rows = [("median", *[statistics.median(gain[i] for gain in gains) for i in (1, 2)])]
+    steps, evals = [step for _, step, _ in gains], [evaluation for *_, evaluation in gains]
+    rows = [("median", statistics.median(steps), statistics.median(evals))]
     rows += sorted(gains, key=lambda gain: min(gain[1:]))[:10]
-    lines = [(name, *[f"{ratio:.2f}" for ratio in ratios]) for name, *ratios in rows]
+    lines = [(name, f"{step:.2f}", f"{evaluation:.2f}") for name, step, evaluation in rows]
     return report.markdown(["Over the other checkout", "Step", "Eval"], lines)
 
 

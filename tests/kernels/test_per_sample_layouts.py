@@ -176,7 +176,7 @@ GROUPS_AS_ROWS = {
     "two chunks in such pieces": (Norm((17, 300, 15), 2), None),
     "shortest runs of a channel": (Norm((19, 6, 16), 2), None),
     "runs in several pieces": (Norm((9, 600, 17), 1), None),
-    "instances on planes of three": (Norm((21, 5, 3), 5), None),
+    "instances on short planes": (Norm((21, 5, 7), 5), None),
     "joined runs": (Norm((40, 3, 9), 1), channels_last),
     "joined runs, many of them": (Norm((9, 5, 15 * 101), 1), channels_last),
     "more runs than terms in a flush": (Norm((5, 40, 35), 2), channels_last),
@@ -191,4 +191,4 @@ GROUPS_AS_ROWS = {
 @pytest.mark.parametrize("name", GROUPS_AS_ROWS)
 def test_each_way_to_run_a_group_as_a_row(name, form, dtype, device, isa):
     norm, arrange = GROUPS_AS_ROWS[name]
-    norm.check_sample(device, form, dtype, arrange, slack=10 if "three" in name else 1)
+    norm.check_sample(device, form, dtype, arrange)
