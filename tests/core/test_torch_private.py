@@ -92,6 +92,17 @@ def test_torch_compile_is_detected_below_autograd():
     assert seen == [False, True]
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_export_is_told_from_compilation(strict):
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(1)
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_only_the_repeated_forward_is_a_recomputation(reentrant):
     seen = []

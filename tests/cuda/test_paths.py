@@ -147,7 +147,7 @@ def far_apart(like, axis, count):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((3, 2, 67), 0), ((3, 1, 9001), 0), ((2, 3, 67), 1), ((9, 5), 0), ((2100, 32), 0)],
+    [((3, 2, 67), 0), ((3, 2, 9001), 0), ((2, 3, 67), 1), ((9, 5), 0), ((2100, 32), 0)],
     ids=["rows of a block", "blocks of planes", "channels", "rows of columns", "blocks of columns"],
 )
 def test_offsets_past_32_bits(shape, axis, device):

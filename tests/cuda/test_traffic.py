@@ -1,7 +1,5 @@
 """What the kernels move and launch, as counted by the emulator. Only for the emulator."""
 
-import collections
-import itertools
 import math
 import re
 import subprocess
@@ -219,38 +217,38 @@ def compiled_kernels():
     }
 
 
-def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
-    def run_tests():
-        shapes = [(3, 2, 64), (20, 16), (2, 1, 16384), (20, 8, 2)]
-        for (form, dtype), shape in itertools.product(FORMATS, shapes):
-            for scalars in (0, 1):
-                test_paths.check_shifted(shape, form, dtype, "cpu", scalars)
-        for form, dtype in FORMATS:
-            for scalars in (0, 1):
-                x = sample((5, 64), "cpu", form, dtype, 0)
-                x = map_parts(partial(test_paths.shifted, scalars=scalars), x)
-                Norm((5, 64)).check(x, x, form, dtype)
-            Norm((2, 4, 20), 2).check_sample("cpu", form, dtype)
+def last_launch_of_each_kernel(scalars):
+    """Run every kernel, on inputs that start so many scalars past a vector boundary."""
+
+    def run():
         norm = cn.ComplexBatchNorm(3, momentum=None, activation=torch.nn.PReLU())
         norm(oracle.sample(WHOLE)).abs().sum().backward()
         test_paths.test_one_singular_weight_among_many_is_found(None, "cpu")
         test_paths.test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
             (9, 3, 67), 2, None, "cpu"
         )
+        for form, dtype in FORMATS:
+            Norm((2, 4, 20), 2, slope=0.25).check_sample("cpu", form, dtype)
+            for norm in Norm((300, 32)), Norm((2, 8192)), Norm((2, 4, 32), 2):
+                x = norm.sample("cpu", form, dtype)
+                x = map_parts(partial(test_paths.shifted, scalars=scalars), x)
+                norm.check(x, x, form, dtype)
+            for shape in [(3, 2, 64), (20, 16), (2, 1, 16384), (20, 8, 2)]:
+                test_paths.check_shifted(shape, form, dtype, "cpu", scalars)
 
-    by_kernel = collections.defaultdict(list)
-    for launch in launches_of(run_tests)[1]:
-        by_kernel[launch.kernel].append(launch)
-    assert set(by_kernel) == compiled_kernels()
-    for kernel, launches in by_kernel.items():
-        if "Format<" not in kernel:
-            continue
-        aligned, misaligned = launches[:2]
+    return {launch.kernel: launch for launch in launches_of(run)[1]}
+
+
+def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
+    all_aligned, all_misaligned = map(last_launch_of_each_kernel, (0, 1))
+    assert set(all_aligned) == compiled_kernels()
+    for kernel in (name for name in all_aligned if "Format<" in name):
+        aligned, misaligned = all_aligned[kernel], all_misaligned[kernel]
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel
-        if "rows_" in kernel:  # which store to a new tensor, and keep statistics and sums as well
-            assert aligned.vector_written > 0, kernel
-        elif "forward_kernel" in kernel or "backward_kernel" in kernel:
+        if "backward_kernel" in kernel or "rows_" in kernel:  # which store to a new tensor
+            assert aligned.vector_written == misaligned.vector_written > 0, kernel
+        elif "forward_kernel" in kernel:  # whose last launch works in place
             statistics = aligned.scalar_written if "fused_forward" in kernel else 0
             assert aligned.scalar_written - statistics == misaligned.vector_written == 0, kernel
             assert aligned.vector_written == misaligned.scalar_written - statistics > 0, kernel

@@ -30,9 +30,7 @@ class Resemblance:
     by_name: bool  # whether its state or children also have the names of such a layer's
     children: tuple[str, ...] = ()  # of a split layer; if by name, the real part's first
     holder: str | None = None  # the name of a list that holds those
-    renamed: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # from the library's names to its own
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)  # the library's to its own
     objection: str | None = None  # the reason to leave it alone, if that is known already
 
     def describe(self, layer: BaseDropIn | None = None) -> str:

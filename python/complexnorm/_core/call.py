@@ -121,9 +121,7 @@ class Call(NamedTuple):
 
 class Result(NamedTuple):
     output: Tensors
-    statistics: (
-        Tensor  # for backward and the update. The unit leaves it out if there is no backward.
-    )
+    statistics: Tensor  # for backward and the update; the unit omits it if there is no backward
 
 
 class Backward(NamedTuple):

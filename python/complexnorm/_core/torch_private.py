@@ -34,7 +34,6 @@ current_backward: Callable[[], int] = torch._C._current_graph_task_id
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 
-
 CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -56,6 +55,11 @@ def under_mode() -> bool:
 def is_traced() -> bool:
     """Tell whether the operations are being compiled, recorded or transformed."""
     return torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform()
+
+
+def is_exporting() -> bool:
+    """As torch.compiler.is_exporting, which torch 2.11 also holds true under torch.compile."""
+    return torch.compiler._is_exporting_flag
 
 
 def under_make_fx() -> bool:

@@ -129,11 +129,8 @@ class SplitDropIn(WithChildren, DropIn):
             self._set_sync(handle)
 
     def _normalize(self, input: Input, layout: str | None) -> Any:
-        form, frozen = (
-            Form(check_layout(layout), self.dim, self.num_features),
-            self.use_global_stats,
-        )
-        re, im = self._state_owners()
+        form = Form(check_layout(layout), self.dim, self.num_features)
+        (re, im), frozen = self._state_owners(), self.use_global_stats
         if type(re) in CHILD_CLASSES and type(im) in CHILD_CLASSES and re._sync is im._sync:
             if re.training and not frozen:
                 widen_statistics(re)

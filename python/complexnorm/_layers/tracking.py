@@ -59,7 +59,7 @@ def batch_norm_spec(
     conventions: Conventions = Conventions(),  # noqa: B008
 ) -> Spec:
     """Choose the statistics and their update as torch does, by the mode and settings of `norm`."""
-    eps, has_statistics = check_eps(norm.eps), bool(state.running_mean and state.running_cov)
+    eps, has_statistics = check_eps(norm.eps), len(state.running_mean and state.running_cov) > 0
     unbiased, running_unbiased, eps_in_running, eps_in_eval = conventions
     if frozen:
         check_can_freeze(has_statistics)

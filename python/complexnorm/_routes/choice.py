@@ -2,29 +2,30 @@
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
+from .._core import torch_private as private
 from .._core.call import BATCH, SPLIT, WHITEN, Call
 from .._core.packing import Tensors
-from .._core.torch_private import has_tangent, is_jit_tracing, under_func_transform, under_mode
 from .._kernels.loader import has_kernels
 
 
 def suits_kernels(call: Call) -> bool:
     """Tell whether the kernels can run the call, and nobody needs to see its arithmetic."""
     input, _, spec, state = call
-    if under_func_transform() or has_tangent(sum(state, input)) or not (spec.centre and spec.scale):
+    is_transformed = private.under_func_transform() or private.has_tangent(sum(state, input))
+    if is_transformed or not (spec.centre and spec.scale):
         return False
     if spec.pooling != BATCH and input[0].numel() == 0:  # there is no set to give a kernel
         return False
     if is_compiling():
         # Private ops may change, so an exported program holds only the public one.
         is_public = spec.pooling == BATCH and spec.statistic in (WHITEN, SPLIT)
-        if is_exporting() and (spec.process_group is not None or not is_public):
+        if private.is_exporting() and (spec.process_group is not None or not is_public):
             return False
         if torch.onnx.is_in_onnx_export():
             return False
-    elif is_jit_tracing():
+    elif private.is_jit_tracing():
         return False
     elif spec.update and any(map(_is_lazy, state.running_mean + state.running_cov)):
         return False  # an op cannot write to a list of those
@@ -33,7 +34,7 @@ def suits_kernels(call: Call) -> bool:
 
 def is_watched(tensors: Tensors) -> bool:
     """Tell whether a compiler, a mode or one of the tensors expects to see what is done."""
-    return is_compiling() or under_mode() or not all(map(is_ordinary, tensors))
+    return is_compiling() or private.under_mode() or not all(map(is_ordinary, tensors))
 
 
 def is_ordinary(tensor: Tensor) -> bool:

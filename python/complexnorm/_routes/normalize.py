@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core.call import Call, Form, Result, Spec, State
 from .._core.checks import check_memory
@@ -10,6 +10,7 @@ from .._core.input import Input, as_input, shaped_like
 from .._core.torch_private import (
     below_autograd,
     has_tangent,
+    is_exporting,
     is_jit_tracing,
     is_recomputing,
     is_traced,

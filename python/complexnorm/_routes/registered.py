@@ -9,6 +9,7 @@ from .._core.call import Call, Result, State, Update
 from .._core.packing import Packings
 from .._core.torch_private import (
     below_autograd,
+    is_exporting,
     is_recomputing,
     process_group_named,
     under_torch_compile,
@@ -20,7 +21,7 @@ from .autograd import record
 
 
 def forward(call: Call) -> Result:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return public_ops.forward(call.unpacked())
     group = call.spec.process_group
     name = None if group is None else group.group_name
