@@ -15,6 +15,8 @@ _MORE_CASES = (
     Case("odd, channels last", (4, 45, 257, 65), channels_last=True),
     Case("odd, halves", (4, 45, 257, 65), form="halves"),
     replace(MEDIUM, name="medium, float64", dtype=torch.float64),
+    Case("few long rows", (8, 65536), norm="layer"),
+    Case("layer, bfloat16", (16, 256, 512), form="pair", dtype=torch.bfloat16, norm="layer"),
     _GIGABYTE,
     replace(_GIGABYTE, name="1 GB, channels last", channels_last=True),
     Case("1 GB, bfloat16", (64, 32, 256, 512), form="halves", dtype=torch.bfloat16),

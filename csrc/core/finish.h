@@ -52,7 +52,8 @@ CN_INLINE Centring<T> centring(const Vec2<T>& origin, const Mat2<T>& whitening) 
 template <class Channels, class T>
 CN_INLINE ForwardMap<T> forward_map(const Centring<T>& centred, const Parameters& parameters,
                                     const Channels& c) {
-  return {centred.frame, compose(parameters.weight(c), centred.to_white, parameters.bias(c)),
+  return {centred.frame,
+          compose(Affine<T>{parameters.weight(c), parameters.bias(c)}, centred.to_white),
           parameters.slope(c)};
 }
 
@@ -160,15 +161,15 @@ CN_INLINE bool maps_to_bias(double count, Statistic statistic) {
 }
 
 // With h = W^T g, the input's gradient is R h - R (mean(h) + K z). This is the second term, as a
-// map of the centred sample. `sums` are those of h z^T and of h over the set.
+// map of the whitened sample z. `sums` are those of h z^T and of h over the set.
 template <class T>
 CN_INLINE Affine<T> through_statistics(const AffineGradientsOf<T>& sums, const Mat2<T>& r,
-                                       const Affine<T>& to_white, double count, const Mode& mode) {
+                                       double count, const Mode& mode) {
   Mat2<T> h = T(1 / (count - mode.correction)) * sums.weight;
   Mat2<T> k = mode.statistic == Statistic::kWhiten ? whitening_gradient(h, adjugate(r))
                                                    : as_used(h, mode.statistic);
   Vec2<T> offset = mode.statistic == Statistic::kRms ? Vec2<T>{} : T(-1 / count) * (r * sums.bias);
-  return compose(T(-1) * (r * k), to_white, offset);
+  return {T(-1) * (r * k), offset};
 }
 
 // The finish phase of backward has two steps. Between them, the cells of a set add up their shares.
@@ -211,7 +212,7 @@ class BackwardFinish {
     const double count = common_value(statistics_.count);
     if (maps_to_bias(count, job_.mode.statistic)) return {to_forward, {}, {}};
     return {to_forward, gain,
-            through_statistics(shares_of_set, r, centred_.to_white, count, job_.mode)};
+            compose(through_statistics(shares_of_set, r, count, job_.mode), centred_.to_white)};
   }
 
  private:

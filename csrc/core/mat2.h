@@ -75,10 +75,10 @@ CN_INLINE Mat2<T> operator*(const Mat2<T>& a, const Mat2<T>& b) {
           a.yx * b.xx + a.yy * b.yx, a.yx * b.xy + a.yy * b.yy};
 }
 
-// The map v -> m f(v) + offset.
+// The map v -> g(f(v)).
 template <class T>
-CN_INLINE Affine<T> compose(const Mat2<T>& m, const Affine<T>& f, const Vec2<T>& offset) {
-  return {m * f.matrix, m * f.offset + offset};
+CN_INLINE Affine<T> compose(const Affine<T>& g, const Affine<T>& f) {
+  return {g.matrix * f.matrix, g.matrix * f.offset + g.offset};
 }
 
 template <class T>

@@ -166,8 +166,8 @@ struct BackwardMap {
   Affine<T> from_sample;
 };
 
-template <class To>
-CN_INLINE Frame<To> cast(const Frame<double>& frame) {
+template <class To, class From>
+CN_INLINE Frame<To> cast(const Frame<From>& frame) {
   return {cast<To>(frame.scale), cast<To>(frame.shift)};
 }
 

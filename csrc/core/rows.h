@@ -55,8 +55,8 @@ CN_INLINE Vec2<T> backward_sample(const RowBackwardMap<T>& row, const Mat2<T>& w
                       evaluate(row.from_sample, centre(row.frame, x)));
 }
 
-template <class To>
-CN_INLINE Centring<To> cast(const Centring<double>& row) {
+template <class To, class From>
+CN_INLINE Centring<To> cast(const Centring<From>& row) {
   return {cast<To>(row.frame), cast<To>(row.to_white)};
 }
 
@@ -93,17 +93,35 @@ CN_INLINE Centring<T> finish_forward(const RowForwardJob& job, const Rows& rows,
   return centring<Real>(statistics.mean, r);
 }
 
+// dx = from_gradient W^T g + from_white(whiten(x))
+template <class T>
+struct WhiteBackwardMap {
+  Mat2<T> from_gradient;
+  Affine<T> from_white;
+};
+
+template <class T>
+CN_INLINE WhiteBackwardMap<T> white_backward_map(const RowBackwardJob& job, const Mat2<T>& r,
+                                                 const AffineGradientsOf<T>& sums) {
+  const double count = job.geometry.channels;
+  if (maps_to_bias(count, job.statistic)) return {};
+  Mode mode;
+  mode.statistic = job.statistic;
+  return {r, through_statistics(sums, r, count, mode)};
+}
+
+template <class T>
+CN_INLINE RowBackwardMap<T> backward_map(const WhiteBackwardMap<T>& white,
+                                         const Centring<T>& centred) {
+  return {centred.frame, white.from_gradient, compose(white.from_white, centred.to_white)};
+}
+
 template <class Real, class Rows, class T>
 CN_INLINE RowBackwardMap<T> finish_backward(const RowBackwardJob& job, const Rows& rows,
                                             const AffineGradientsOf<T>& sums) {
   RowStatisticsOf<T> statistics = saved_statistics(job, rows);
   Mat2<T> r = as_matrix(statistics.whitening);
-  Centring<T> centred = centring<Real>(statistics.mean, r);
-  const double count = job.geometry.channels;
-  if (maps_to_bias(count, job.statistic)) return {centred.frame, {}, {}};
-  Mode mode;
-  mode.statistic = job.statistic;
-  return {centred.frame, r, through_statistics(sums, r, centred.to_white, count, mode)};
+  return backward_map(white_backward_map(job, r, sums), centring<Real>(statistics.mean, r));
 }
 
 }  // namespace complexnorm

@@ -55,7 +55,7 @@ ScratchGuard::~ScratchGuard() { scratch_ledger().in_use -= held_; }
 
 int64_t ScratchGuard::how_many_fit(int64_t count, int64_t bytes_each) const {
   require_room(bytes_each);
-  return std::min(count, (limit_ - held_) / bytes_each);
+  return bytes_each == 0 ? count : std::min(count, (limit_ - held_) / bytes_each);
 }
 
 void ScratchGuard::require_room(int64_t bytes) const {

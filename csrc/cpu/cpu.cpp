@@ -5,6 +5,7 @@
 
 #include "core/finish.h"
 #include "core/gradient_terms.h"
+#include "core/groups_as_rows.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/rows.h"
@@ -104,19 +105,14 @@ void run_waves_into_terms(const BackwardPhases<Real>& phases, const Tiling& tili
   const BackwardJob& job = phases.job;
   BackwardJob into_terms = job;
   const BackwardPhases<Real> redirected{into_terms, phases.kernels};
-  Schedule schedule(redirected, tiling, scratch, GradientTerms::kBytesPerTerm);
+  Schedule schedule(redirected, tiling, scratch, GradientTerms::bytes_per_term());
   double* const memory = scratch.take<double>(GradientTerms::doubles_for(schedule.largest()));
   for_each_wave(job.geometry, schedule.largest(), [&](const CellRange& wave) {
     const GradientTerms terms(job.gradients, wave, schedule.largest(), job.geometry.batches,
                               memory);
     into_terms.gradients = terms.as_gradients();
     schedule.run(wave, pool);
-    for (int64_t c = 0; c < wave.count; ++c) {
-      double sums[GradientTerms::kFields];
-      for (int field = 0; field < GradientTerms::kFields; ++field)
-        sums[field] = terms.add_up(field, c);
-      terms.store(c, sums);
-    }
+    for (int64_t c = 0; c < wave.count; ++c) terms.store(c, terms.add_up(c));
   });
 }
 
@@ -140,10 +136,7 @@ void run_phases(const Job& job, bool reduces, bool streams, const ThreadPool& po
 
 template <class Job>
 std::optional<RowShape> shape_as_rows(const Job& job) {
-  const Geometry& geometry = job.geometry;
-  const bool is_group_norm = geometry.batches > 1 || geometry.set_channels > 1;
-  if (!is_group_norm || job.parameters.activated || job.mode.correction) return std::nullopt;
-  return RowShape::of_group_norm(geometry);
+  return may_run_as_rows(job) ? RowShape::of_group_norm(job.geometry) : std::nullopt;
 }
 
 }  // namespace
@@ -162,9 +155,7 @@ void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
 
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
-  if (const auto shape = shape_as_rows(job); shape && job.saved && !job.saved_is_output) {
-    return run_as_rows(job, *shape, pool, scratch);
-  }
+  if (const auto shape = shape_as_rows(job)) return run_as_rows(job, *shape, pool, scratch);
   const bool streams = job.grad_input && is_worth_streaming(job.geometry, job.reduces(), pool);
   run_phases<BackwardPhases>(job, job.reduces(), streams, pool, scratch);
   if (const SharedSlopeGradient& shared = job.shared_slope) {

@@ -9,6 +9,7 @@
 #include <functional>
 #include <utility>
 
+#include "core/groups_as_rows.h"
 #include "core/rows.h"
 #include "cpu/cpu.h"
 #include "cpu/huge_pages.h"
@@ -271,12 +272,6 @@ View of_group_norm(const View& view, const RowShape& shape) {
           view.batch_stride, shape.members * view.channel_stride};
 }
 
-// A row job counts rows and their samples.
-Geometry of_rows(const Geometry& geometry, const RowShape& shape) {
-  return {geometry.sets(), shape.runs * shape.width, 1,
-          geometry.dtype,  geometry.interleaved,     false};
-}
-
 }  // namespace
 
 void run(const RowForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
@@ -296,30 +291,17 @@ void run(const RowBackwardJob& job, const ThreadPool& pool, ScratchGuard& scratc
 
 void run_as_rows(const ForwardJob& job, const RowShape& shape, const ThreadPool& pool,
                  ScratchGuard& scratch) {
-  run_shaped(RowForwardJob{of_rows(job.geometry, shape),
-                           of_group_norm(job.input, shape),
-                           of_group_norm(job.output, shape),
-                           job.parameters,
-                           job.mode.statistic,
-                           job.eps,
-                           nullptr,
-                           job.replays,
-                           {job.statistics, shape.groups}},
-             shape, pool, scratch);
+  RowForwardJob shaped = as_rows(job);
+  for (View* view : {&shaped.input, &shaped.output}) *view = of_group_norm(*view, shape);
+  run_shaped(shaped, shape, pool, scratch);
 }
 
 void run_as_rows(const BackwardJob& job, const RowShape& shape, const ThreadPool& pool,
                  ScratchGuard& scratch) {
-  run_shaped(RowBackwardJob{of_rows(job.geometry, shape),
-                            of_group_norm(job.grad_output, shape),
-                            of_group_norm(job.saved, shape),
-                            nullptr,
-                            job.parameters,
-                            job.mode.statistic,
-                            of_group_norm(job.grad_input, shape),
-                            job.gradients,
-                            {job.statistics, shape.groups}},
-             shape, pool, scratch);
+  RowBackwardJob shaped = as_rows(job);
+  for (View* view : {&shaped.grad_output, &shaped.input, &shaped.grad_input})
+    *view = of_group_norm(*view, shape);
+  run_shaped(shaped, shape, pool, scratch);
 }
 
 }  // namespace complexnorm::cpu

@@ -8,7 +8,7 @@
 
 namespace complexnorm::cpu {
 
-// The jobs must have neither an activation nor a correction, and backward needs the input.
+// Only for jobs that may_run_as_rows.
 void run_as_rows(const ForwardJob&, const RowShape&, const ThreadPool&, ScratchGuard&);
 void run_as_rows(const BackwardJob&, const RowShape&, const ThreadPool&, ScratchGuard&);
 

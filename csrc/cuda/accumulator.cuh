@@ -6,7 +6,7 @@
 #include "core/jobs.h"
 #include "core/moments.h"
 #include "core/pointwise.h"
-#include "cuda/block.cuh"
+#include "cuda/operand.cuh"
 
 namespace complexnorm::cuda {
 
@@ -25,34 +25,25 @@ CN_DEVICE AffineGradients in_float64(const AffineGradientsOf<T>& sums) {
   return {cast<double>(sums.weight), cast<double>(sums.bias)};
 }
 
-// Sums in T, and flushes to float64 before rounding errors pile up. So float64, which most cards
-// run at 1/64 of the speed, is needed only once in kTermsPerFlush samples.
-template <template <class> class Sums, class T>
-class Accumulator {
- public:
-  // `flushed` is the thread's own cell of shared memory, which spares its registers.
-  CN_DEVICE explicit Accumulator(Sums<double>& flushed) : flushed_(flushed) { flushed_ = {}; }
-
-  // Calls add(sums), which may add up to kTerms terms to them.
-  template <int kTerms, class Add>
-  CN_DEVICE void add(Add add) {
-    static_assert(kTermsPerFlush % kTerms == 0);
-    add(recent_);
-    if (std::is_same_v<T, float> && (terms_ += kTerms) == kTermsPerFlush) flush();
-  }
-
-  CN_DEVICE Sums<double> total() const { return merge(flushed_, in_float64(recent_)); }
-
- private:
-  CN_DEVICE void flush() {
-    flushed_ = total();
-    recent_ = {};
-    terms_ = 0;
-  }
-
-  Sums<double>& flushed_;
-  Sums<T> recent_{};
-  int terms_ = 0;
-};
+// Calls add(sums, place, samples) on each pack of a reader, and returns the total. The sums are in
+// T, and are flushed to float64 before rounding errors pile up. So float64, which most cards run at
+// 1/64 of the speed, is needed only once in kTermsPerFlush samples.
+//
+// `flushed` is the thread's own cell of shared memory, which spares its registers.
+template <class T, template <class> class Sums, class Reader, class Add>
+CN_DEVICE Sums<double> sum_packs(Reader& reader, Sums<double>& flushed, Add add) {
+  static_assert(kTermsPerFlush % Reader::kSamplesPerRound == 0);
+  Sums<T> recent{};
+  int terms = 0;
+  flushed = {};
+  reader.for_each([&](const Place& place, const auto& samples) { add(recent, place, samples); },
+                  [&] {
+                    terms = (terms + Reader::kSamplesPerRound) % kTermsPerFlush;
+                    if (std::is_same_v<T, double> || terms != 0) return;
+                    flushed = merge(flushed, in_float64(recent));
+                    recent = {};
+                  });
+  return merge(flushed, in_float64(recent));
+}
 
 }  // namespace complexnorm::cuda

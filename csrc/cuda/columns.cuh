@@ -20,7 +20,7 @@ template <class F>
 class Columns {
  public:
   using Format = F;
-  static constexpr bool kOneChannel = false;
+  static constexpr bool kOneChannel = false, kIsFused = false;
 
   CN_DEVICE Columns(const Wave& wave, unsigned block)
       : wave_(wave),
@@ -59,6 +59,21 @@ class Columns {
     return {unsigned(row), start(),
             row < rows_ ? mask_of<F::kPack>(begin_ - start(), end_ - start()) : 0,
             mask_of<F::kPack>(0, rows_ - (row - row_in_square()))};
+  }
+
+  CN_DEVICE unsigned whole_steps() const {
+    return end_ - begin_ == width() ? unsigned(rows_) >> __popc(wave_.tiling.step_rows - 1) : 0;
+  }
+
+  CN_DEVICE Place next_whole() {
+    const unsigned row = rows_done_ + row_in_step();
+    rows_done_ += wave_.tiling.step_rows;
+    return whole_place<F::kPack>(row, start());
+  }
+
+  CN_DEVICE int64_t first_row() const { return first_row_; }
+  CN_DEVICE unsigned row_of(const Place& place, int sample) const {
+    return place.row - row_in_square() + sample;
   }
 
   // Transposes, by swapping the off-diagonal quarters of ever larger squares. Its own inverse.

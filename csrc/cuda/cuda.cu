@@ -1,7 +1,8 @@
-// Runs the three phases of a call: in one launch or in a few, and wave by wave if scratch is
-// limited.
+// The engine of cells. It runs the three phases of a call: in one launch or in a few, and wave by
+// wave if scratch is limited.
 #include "cuda/cuda.h"
 
+#include <type_traits>
 #include <utility>
 
 #include "cuda/phases.h"
@@ -10,37 +11,49 @@
 namespace complexnorm::cuda {
 namespace {
 
-// Keeps every grid below CUDA's limit of 2^31 - 1 blocks: with this many cells, each one gets a
-// single block.
-constexpr int64_t kMostCellsPerWave = 1 << 30;
+// The threads that share the terms of a channel's parameter gradients, or none without such terms.
+// Each adds at most 16, until they are a whole block.
+int term_lanes(const BackwardJob& job) {
+  return job.sums_over_batches()
+             ? power_of_two_at_least(ceil_div(job.geometry.batches, 16), kThreads)
+             : 0;
+}
 
 // What a wave needs, for the largest that the limit allows. Waves can share it because the stream
 // runs one after another. What is not needed is null.
-template <class Sum, class Share, class Map>
+template <class Sum, class Map>
 struct WaveScratch {
-  WaveScratch(const Tiling& tiling, bool reduces, bool has_terms, ScratchGuard& scratch) {
+  WaveScratch(const Tiling& tiling, bool reduces, ScratchGuard& scratch, int lanes = 0) {
+    const bool pools =
+        std::is_same_v<Sum, GradientSums<double>> && tiling.geometry.set_channels > 1;
     const int64_t sum_bytes = reduces ? tiling.sums_per_cell * sizeof(Sum) : 0;
-    const int64_t share_bytes = reduces && tiling.geometry.set_channels > 1 ? sizeof(Share) : 0;
+    const int64_t share_bytes = reduces && pools ? sizeof(AffineGradients) : 0;
     const int64_t bytes = sum_bytes + share_bytes + sizeof(Map);
-    largest = largest_wave(tiling.geometry, bytes + (has_terms ? GradientTerms::kBytesPerTerm : 0),
-                           kMostCellsPerWave, scratch);
+    const auto wave_with = [&](int64_t term_bytes) {
+      return largest_wave(tiling.geometry, bytes + term_bytes, kMostCellsPerWave, scratch);
+    };
+    // The lanes' sums weigh no more than the terms, if a wave has a batch for each lane.
+    largest = wave_with(lanes ? GradientTerms::bytes_per_term() : 0);
+    if (largest.batches < lanes) largest = wave_with(GradientTerms::bytes_per_term(lanes));
+
     // One allocation for all, as each costs about as much as a launch.
     const int64_t cells = largest.cells();
-    const int64_t term_bytes = has_terms ? GradientTerms::doubles_for(largest) * sizeof(double) : 0;
+    const int64_t term_bytes =
+        lanes ? GradientTerms::doubles_for(largest, lanes) * sizeof(double) : 0;
     char* next = scratch.take<char>(term_bytes + cells * bytes);
     const auto take = [&](int64_t size) -> void* {
       return size ? std::exchange(next, next + size) : nullptr;
     };
     terms = static_cast<double*>(take(term_bytes));
     sums = static_cast<Sum*>(take(cells * sum_bytes));
-    shares = static_cast<Share*>(take(cells * share_bytes));
+    shares = static_cast<AffineGradients*>(take(cells * share_bytes));
     maps = static_cast<Map*>(take(cells * sizeof(Map)));
   }
 
   CellRange largest;
   double* terms;
   Sum* sums;
-  Share* shares;
+  AffineGradients* shares;
   Map* maps;
 };
 
@@ -52,7 +65,7 @@ template <class Real>
 void run_phases(const MomentsJob& job, const Tiling& tiling, cudaStream_t stream,
                 ScratchGuard& scratch) {
   struct NoMap {};
-  const WaveScratch<Moments, Moments, NoMap> memory(tiling, true, false, scratch);
+  const WaveScratch<Moments, NoMap> memory(tiling, true, scratch);
   for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
     const Wave wave = make_wave(tiling, cells);
     reduce<Real>(wave, job.input, memory.sums, stream);
@@ -64,12 +77,11 @@ template <class Real>
 void run_phases(const ForwardJob& job, const Tiling& tiling, cudaStream_t stream,
                 ScratchGuard& scratch) {
   if (tiling.is_fused()) return run_fused<Real>(all_cells(tiling), job, stream);
-  const WaveScratch<Moments, Moments, ForwardMap<Real>> memory(tiling, job.reduces(), false,
-                                                               scratch);
+  const WaveScratch<Moments, ForwardMap<Real>> memory(tiling, job.reduces(), scratch);
   for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
     const Wave wave = make_wave(tiling, cells);
     if (job.reduces()) reduce<Real>(wave, job.input, memory.sums, stream);
-    finish(wave, job, memory.sums, memory.shares, memory.maps, stream);
+    finish(wave, job, memory.sums, memory.maps, stream);
     apply(wave, job, memory.maps, stream);
   });
 }
@@ -81,21 +93,16 @@ void run_phases(const BackwardJob& job, const Tiling& tiling, cudaStream_t strea
     run_fused<Real>(all_cells(tiling), job, stream);
     return add_up_shared_slope(job, stream);
   }
-  const WaveScratch<GradientSums<double>, AffineGradients, BackwardMap<Real>> memory(
-      tiling, job.reduces(), job.sums_over_batches(), scratch);
+  const int lanes = term_lanes(job);
+  const WaveScratch<GradientSums<double>, BackwardMap<Real>> memory(tiling, job.reduces(), scratch,
+                                                                    lanes);
   for_each_wave(job.geometry, memory.largest, [&](const CellRange& cells) {
     const Wave wave = make_wave(tiling, cells);
     if (job.reduces()) reduce<Real>(wave, job, memory.sums, stream);
-    if (job.sums_over_batches()) {
-      const GradientTerms terms(job.gradients, cells, memory.largest, job.geometry.batches,
-                                memory.terms);
-      BackwardJob into_terms = job;
-      into_terms.gradients = terms.as_gradients();
-      finish(wave, into_terms, memory.sums, memory.shares, memory.maps, stream);
-      add_up(terms, stream);
-    } else {
-      finish(wave, job, memory.sums, memory.shares, memory.maps, stream);
-    }
+    GradientTerms terms;
+    if (lanes)
+      terms = {job.gradients, cells, memory.largest, job.geometry.batches, memory.terms, lanes};
+    finish(wave, job, memory.sums, memory.shares, terms, memory.maps, stream);
     if (job.grad_input) apply(wave, job, memory.maps, stream);
   });
   if (!job.grad_input) add_up_shared_slope(job, stream);
@@ -116,12 +123,12 @@ void run(const MomentsJob& job, cudaStream_t stream, ScratchGuard& scratch) {
 }
 
 void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
-  run_in_precision(job, stream, scratch);
+  if (!try_as_rows(job, stream, scratch)) run_in_precision(job, stream, scratch);
 }
 
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
   if (job.geometry.channels == 0) return add_up_shared_slope(job, stream);  // which is then zero
-  run_in_precision(job, stream, scratch);
+  if (!try_as_rows(job, stream, scratch)) run_in_precision(job, stream, scratch);
 }
 
 std::vector<int> architectures() {

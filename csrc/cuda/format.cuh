@@ -36,8 +36,12 @@ struct Format {
   using Samples = Array<Sample, kPack>;
 
   static CN_DEVICE Vec2<Real> decode(const Sample& sample) {
-    const auto parts = bit_cast<Vec2<Stored>>(sample);
-    return {widen(parts.re), widen(parts.im)};
+    if constexpr (std::is_same_v<Stored, BFloat16>) {  // one instruction fewer than by `widen`
+      return {bit_cast<float>(sample << 16), bit_cast<float>(sample & 0xffff0000)};
+    } else {
+      const auto parts = bit_cast<Vec2<Stored>>(sample);
+      return {widen(parts.re), widen(parts.im)};
+    }
   }
 
   static CN_DEVICE Sample encode(const Vec2<Real>& v) {

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     fused_backward_kernel(const Wave wave, const BackwardJob job, const SavedView for_reduce,
                           const SavedView for_apply) {
   using Real = typename Order::Format::Real;
-  const Order order(wave, blockIdx.x);
+  const Fused<Order> order(wave, blockIdx.x);
   // In shared memory, as the algebra leaves no register for it.
   const Cell<OneChannel>& cell = make_per_slot(order, [&] { return order.cell(); });
   const auto total =

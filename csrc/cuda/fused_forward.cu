@@ -10,7 +10,7 @@ template <class Order>
 __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     fused_forward_kernel(const Wave wave, const ForwardJob job) {
   using Real = typename Order::Format::Real;
-  const Order order(wave, blockIdx.x);
+  const Fused<Order> order(wave, blockIdx.x);
   const Moments total = job.reduces() ? reduce_moments(order, job.input) : Moments{};
   apply_forward(order, job.input, job.output, [&]() -> const auto& {
     return share_per_slot(

@@ -25,21 +25,19 @@ CN_DEVICE GradientSums<double> reduce_gradient(const Order& order, const Backwar
   __syncthreads();
 
   __shared__ GradientSums<double> per_thread[kThreads];
-  Accumulator<GradientSums, Real> accumulator(per_thread[threadIdx.x]);
-  reader.for_each([&](const Place& place, const auto& samples) {
-    accumulator.template add<F::kPack>([&](GradientSums<Real>& sums) {
-      dispatch(saved.kind, [&](auto kind) {
-        CN_UNROLL
-        for (int i = 0; i < F::kPack; ++i) {
-          if (!contains(place.owned, i)) continue;
-          spare_registers<F>();
-          accumulate<decltype(kind)::value>(sums, to_forward, F::decode(samples[0][i]),
-                                            F::decode(samples[1][i]));
-        }
+  const GradientSums<double> own = sum_packs<Real>(
+      reader, per_thread[threadIdx.x], [&](auto& sums, const Place& place, const auto& samples) {
+        dispatch(saved.kind, [&](auto kind) {
+          CN_UNROLL
+          for (int i = 0; i < F::kPack; ++i) {
+            if (!contains(place.owned, i)) continue;
+            spare_registers<F>();
+            accumulate<decltype(kind)::value>(sums, to_forward, F::decode(samples[0][i]),
+                                              F::decode(samples[1][i]));
+          }
+        });
       });
-    });
-  });
-  return merge_across_block(accumulator.total(), order.width(), per_thread);
+  return merge_across_block(own, order.width(), per_thread);
 }
 
 }  // namespace complexnorm::cuda

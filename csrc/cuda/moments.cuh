@@ -22,6 +22,15 @@ struct SummedBlock {
   Moments moments;
 };
 
+template <class F, class T>
+CN_DEVICE void add_offsets(OffsetSums<T>& sums, const Place& place,
+                           const typename F::Samples& samples, const Vec2<T>& pivot) {
+  CN_UNROLL
+  for (int i = 0; i < F::kPack; ++i) {
+    if (contains(place.owned, i)) accumulate(sums, cast<T>(F::decode(samples[i])) - pivot);
+  }
+}
+
 // One pass over the block, with the arithmetic on samples in T. Valid in the threads that report.
 template <class T, class Order>
 CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Order::Format>& x,
@@ -29,23 +38,19 @@ CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Ord
   using F = typename Order::Format;
   // The second pass over 16-bit data is rare, and would spill with as many loads as the first.
   constexpr bool kIsSecondPass = sizeof(typename F::Stored) == 2 && std::is_same_v<T, double>;
-  PackReader<Order, 1, kIsSecondPass ? 1 : kPacksInFlight<F, 1>> reader(order, x, {{x}});
+  std::conditional_t<kIsSecondPass, PackReader<Order, 1, 1, false>, PackReader<Order, 1>> reader(
+      order, x, {{x}});
   // No load moves across this. Otherwise nvcc may wait for the pivot between the reader's loads.
   __syncwarp();
   const Vec2<T> pivot = cast<T>(x.sample_of_first_row(order.pivot()));
-  Accumulator<OffsetSums, T> offsets(per_thread[threadIdx.x].offsets);
   unsigned count = 0;  // enough for a block of 2^40 samples
-  reader.for_each([&](const Place& place, const auto& samples) {
-    count += __popc(place.owned);
-    offsets.template add<F::kPack>([&](OffsetSums<T>& sums) {
-      CN_UNROLL
-      for (int i = 0; i < F::kPack; ++i) {
-        if (contains(place.owned, i)) accumulate(sums, cast<T>(F::decode(samples[0][i])) - pivot);
-      }
-    });
-  });
-  const CountedSums total =
-      merge_across_block({double(count), offsets.total()}, order.width(), per_thread);
+  const OffsetSums<double> offsets =
+      sum_packs<T>(reader, per_thread[threadIdx.x].offsets,
+                   [&](auto& sums, const Place& place, const auto& samples) {
+                     count += __popc(place.owned);
+                     add_offsets<F>(sums, place, samples[0], pivot);
+                   });
+  const CountedSums total = merge_across_block({double(count), offsets}, order.width(), per_thread);
   // The last block of a channel may hold nothing but a plane's spare pack.
   if (!order.reports() || total.count == 0) return {};
   return {total.offsets, to_moments(total.offsets, cast<double>(pivot), total.count)};

@@ -25,7 +25,14 @@ struct Place {
   int start;
   Mask stored;  // the samples there that belong to the launch
   Mask owned;   // of the samples that the thread then works on, those that count
+  bool is_whole =
+      false;  // known to be whole and aligned in every tensor, so that nothing is tested
 };
+
+template <int kPack>
+CN_DEVICE Place whole_place(unsigned row, int start) {
+  return {row, start, (1u << kPack) - 1, (1u << kPack) - 1, true};
+}
 
 template <class F>
 class Operand {
@@ -42,7 +49,7 @@ class Operand {
     CN_UNROLL
     for (int part = 0; part < F::kVectors; ++part) {
       const Stored* const first = address(part, place.row, place.start);
-      if (is_whole_vector(first, readable(place)))
+      if (place.is_whole ? bool(view_) : is_whole_vector(first, readable(place)))
         packed[part] = *reinterpret_cast<const uint4*>(first);
     }
     return packed;
@@ -66,12 +73,20 @@ class Operand {
   CN_DEVICE void store(const Place& place, const typename F::Packed& packed) const {
     CN_UNROLL
     for (int part = 0; part < F::kVectors; ++part) {
-      store_vector(address(part, place.row, place.start), place.stored, packed[part]);
+      store_vector(address(part, place.row, place.start), place, packed[part]);
     }
   }
 
   CN_DEVICE Vec2<typename F::Real> sample_of_first_row(int sample) const {
     return {widen(*address(0, 0, sample)), widen(*address(1, 0, sample))};
+  }
+
+  // Whether every row starts on a vector boundary, or the tensor is absent.
+  CN_DEVICE bool is_aligned() const {
+    auto bits = uintptr_t(view_.outer_stride) * sizeof(Stored);
+    CN_UNROLL
+    for (int part = 0; part < F::kVectors; ++part) bits |= uintptr_t(address(part, 0, 0));
+    return !view_ || bits % kVectorBytes == 0;
   }
 
   // How many samples lie between the start of the row and the vector boundary before it.
@@ -123,13 +138,14 @@ class Operand {
     }
   }
 
-  static CN_DEVICE void store_vector(Stored* address, Mask mask, const uint4& vector) {
+  static CN_DEVICE void store_vector(Stored* address, const Place& place, const uint4& vector) {
     // An ordinary store. Written as an assignment, nvcc 13 splits it into four.
-    if (is_whole_vector(address, mask)) return __stwb(reinterpret_cast<uint4*>(address), vector);
+    if (place.is_whole || is_whole_vector(address, place.stored))
+      return __stwb(reinterpret_cast<uint4*>(address), vector);
     const auto scalars = bit_cast<Scalars>(vector);
     CN_UNROLL
     for (int i = 0; i < F::kScalars; ++i) {
-      if (contains(mask, i / F::kStep)) address[i] = scalars[i];
+      if (contains(place.stored, i / F::kStep)) address[i] = scalars[i];
     }
   }
 

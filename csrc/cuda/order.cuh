@@ -1,4 +1,4 @@
-// What the four passes over memory have in common, whichever order they walk in.
+// What the passes over memory have in common, whichever order they walk in.
 //
 // An Order, Planes or Columns, gives each thread packs of a single cell:
 //   cell(), place()         the thread's cell, and its index in the wave
@@ -8,6 +8,9 @@
 //   pivot()                 a sample of the block's first row, the same for all that share a sum
 //   operand(view)           the block's window on a tensor
 //   next(operand), done()   the thread's packs, on that operand's vector boundaries; then empty
+//   whole_steps()           how many of those are whole in every thread, if the tensors are aligned
+//   next_whole()            the next one, while that lasts
+//   row_of(place, i)        the row that sample i is from, counted from the block's first_row()
 //   warp_transpose(pack)    from the samples that a thread loads to those that it works on, or back
 #pragma once
 
@@ -19,6 +22,13 @@
 #include "cuda/reader.cuh"
 
 namespace complexnorm::cuda {
+
+// An Order in a launch that runs all three phases.
+template <class Order>
+struct Fused : Order {
+  static constexpr bool kIsFused = true;
+  using Order::Order;
+};
 
 // Calls make() in each thread that reports, and keeps the results in shared memory. Returns
 // the one for the thread's slot, which may be read after the block's next barrier.

@@ -28,13 +28,15 @@ void reduce(const Wave& wave, const BackwardJob& job, GradientSums<double>* sums
             cudaStream_t stream);
 
 // finish.cu. `sums` is null if nothing was reduced, and `shares` also if each set is one cell.
+// `terms` is empty unless the parameters' gradients are sums over batches.
 void finish(const Wave& wave, const MomentsJob& job, const Moments* sums, cudaStream_t stream);
 template <class Real>
-void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, Moments* shares,
-            ForwardMap<Real>* maps, cudaStream_t stream);
+void finish(const Wave& wave, const ForwardJob& job, const Moments* sums, ForwardMap<Real>* maps,
+            cudaStream_t stream);
 template <class Real>
 void finish(const Wave& wave, const BackwardJob& job, const GradientSums<double>* sums,
-            AffineGradients* shares, BackwardMap<Real>* maps, cudaStream_t stream);
+            AffineGradients* shares, const GradientTerms& terms, BackwardMap<Real>* maps,
+            cudaStream_t stream);
 
 // apply.cu. The last wave of a backward also adds up the gradient of a shared slope.
 template <class Real>
@@ -51,8 +53,10 @@ void run_fused(const Wave& wave, const ForwardJob& job, cudaStream_t stream);
 template <class Real>
 void run_fused(const Wave& wave, const BackwardJob& job, cudaStream_t stream);
 
-// gradient_terms.cu
-void add_up(const GradientTerms& terms, cudaStream_t stream);
+// rows.cu: runs a group norm as rows if each group is contiguous and fits in one block, and returns
+// whether it did.
+bool try_as_rows(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+bool try_as_rows(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 
 // all_channels.cu: for a backward that no apply launch ends. It does nothing without such a slope.
 void add_up_shared_slope(const BackwardJob& job, cudaStream_t stream);

@@ -21,7 +21,7 @@ template <class F>
 class Planes {
  public:
   using Format = F;
-  static constexpr bool kOneChannel = true;
+  static constexpr bool kOneChannel = true, kIsFused = false;
 
   CN_DEVICE Planes(const Wave& wave, unsigned block)
       : wave_(wave),
@@ -61,14 +61,24 @@ class Planes {
     const int start = int(pack_) * F::kPack - (aligned_to.misalignment(row_) & may_shift);
     const Mask mask = done() ? 0 : mask_of<F::kPack>(begin_ - start, end_ - start);
     const Place next{row_, start, mask, mask};
-    row_ += wave_.tiling.step_rows;
-    pack_ += wave_.tiling.step_packs;
-    if (pack_ >= packs()) {
-      pack_ -= packs();
-      ++row_;
-    }
+    step();
     return next;
   }
+
+  // A piece that the plane's end cuts short is whole only up to there.
+  CN_DEVICE unsigned whole_steps() const {
+    if (end_ < int(packs()) * F::kPack) return end_ < 0 ? 0 : end_ / (F::kPack * kThreads);
+    return unsigned(uint64_t{rows_} * packs() / kThreads);
+  }
+
+  CN_DEVICE Place next_whole() {
+    const Place next = whole_place<F::kPack>(row_, int(pack_) * F::kPack);
+    step();
+    return next;
+  }
+
+  CN_DEVICE int64_t first_row() const { return first_row_; }
+  CN_DEVICE unsigned row_of(const Place& place, int) const { return place.row; }
 
   // A thread works on the samples that it loads.
   CN_DEVICE typename F::Samples warp_transpose(const typename F::Samples& samples) const {
@@ -76,6 +86,15 @@ class Planes {
   }
 
  private:
+  CN_DEVICE void step() {
+    row_ += wave_.tiling.step_rows;
+    pack_ += wave_.tiling.step_packs;
+    if (pack_ >= packs()) {
+      pack_ -= packs();
+      ++row_;
+    }
+  }
+
   CN_DEVICE int64_t batch() const { return wave_.first_batch + batch_; }
   CN_DEVICE int64_t channel() const { return wave_.first + place_across_; }
   CN_DEVICE unsigned packs() const { return wave_.tiling.block_packs; }

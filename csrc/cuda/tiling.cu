@@ -22,8 +22,11 @@ constexpr int64_t kGoodPlaneSteps = 8, kLeastPlaneSteps = 2;
 // shorter ones, down to two memory sectors of a row.
 constexpr int64_t kLeastColumnBytes = 2048, kLeastRowBytes = 64;
 
-// So that 256 KiB of scratch hold a cell.
-constexpr int64_t kMostSumsPerCell = 4096;
+// The rows of a block that keeps its width. Its partial sums are at most 3% of its traffic too.
+constexpr int64_t kLeastWideRows = 256;
+
+// So that 256 KiB of scratch hold them, and one block can merge them.
+constexpr int64_t kMostSumsPerSet = 4096;
 
 // In rows or packs. It leaves room in an int for the steps that a thread takes past the end.
 constexpr int64_t kLongestSide = 1 << 26;
@@ -36,11 +39,9 @@ int64_t splits_for(int64_t blocks, int64_t blocks_across, int64_t units, int64_t
 
 }  // namespace
 
-Tiling::Tiling(const Geometry& geometry)
-    : geometry(geometry),
-      by_columns(geometry.inner < kLeastPlane),
-      pack(int(kVectorBytes / (size_of(geometry.dtype) * geometry.step()))) {
-  by_columns ? cut_columns() : cut_planes();
+Tiling::Tiling(const Geometry& geometry, bool has_row_statistics)
+    : geometry(geometry), by_columns(geometry.inner < kLeastPlane), pack(pack_of(geometry)) {
+  by_columns ? cut_columns(has_row_statistics) : cut_planes();
   step_rows = kThreads / block_packs;
   step_packs = kThreads % block_packs;
   splits = ceil_div(geometry.outer, block_rows) * pieces;
@@ -56,8 +57,7 @@ bool Tiling::is_fused() const {
 
 void Tiling::cut_planes() {
   const int64_t inner = geometry.inner, outer = geometry.outer;
-  // Enough to cover a plane wherever it starts.
-  const int64_t plane_packs = inner % pack == 0 ? inner / pack : ceil_div(inner + pack - 1, pack);
+  const int64_t plane_packs = packs_to_cover(inner, pack);
   const auto splits_with = [&](int64_t blocks, int64_t steps) {
     return splits_for(blocks, geometry.batches * geometry.channels, outer * plane_packs,
                       steps * kThreads);
@@ -72,15 +72,17 @@ void Tiling::cut_planes() {
   pieces = int(ceil_div(plane_packs, block_packs));
 }
 
-void Tiling::cut_columns() {
+void Tiling::cut_columns(bool has_row_statistics) {
   const int64_t columns = geometry.channels * geometry.inner;
   width = std::max(pack, power_of_two_at_least(columns, kWarpSize));
   const auto across = [&](int width) { return geometry.batches * ceil_div(columns, width); };
-  const int64_t least_rows = kLeastColumnBytes / (2 * size_of(geometry.dtype));
+  const int64_t least_rows =
+      has_row_statistics ? kLeastWideRows : kLeastColumnBytes / (2 * size_of(geometry.dtype));
+  const int64_t most_splits =
+      std::max<int64_t>(1, kMostSumsPerSet / (geometry.set_channels * geometry.inner));
   const int64_t splits =
-      std::min(kMostSumsPerCell / geometry.inner,
-               splits_for(kBlocksWanted, across(width), geometry.outer, least_rows));
-  const int least_width = pack * kLeastRowBytes / kVectorBytes;
+      std::min(most_splits, splits_for(kBlocksWanted, across(width), geometry.outer, least_rows));
+  const int least_width = has_row_statistics ? width : pack * kLeastRowBytes / kVectorBytes;
   while (width > least_width && across(width / 2) * splits <= kBlocksToFillCard) {
     width /= 2;
   }
@@ -99,6 +101,14 @@ Wave make_wave(const Tiling& tiling, const CellRange& cells) {
   wave.blocks_per_batch = unsigned(wave.blocks_across * tiling.splits);
   wave.blocks = unsigned(wave.blocks_per_batch * cells.batches);
   return wave;
+}
+
+int pack_of(const Geometry& geometry) {
+  return int(kVectorBytes / (size_of(geometry.dtype) * geometry.step()));
+}
+
+int64_t packs_to_cover(int64_t samples, int pack) {
+  return samples % pack == 0 ? samples / pack : ceil_div(samples + pack - 1, pack);
 }
 
 int power_of_two_at_least(int64_t n, int most) {

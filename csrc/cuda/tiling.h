@@ -14,13 +14,19 @@ constexpr int kThreads = 256;  // in every block
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
 
+// Keeps every grid below CUDA's limit of 2^31 - 1 blocks: with this many cells, each one gets a
+// single block.
+constexpr int64_t kMostCellsPerWave = 1 << 30;
+
 // A block takes a rectangle: some rows (values of the outer index) by either a piece of one
 // channel's planes or a few columns. Its corner is a 64-bit offset, but its sides fit in 32 bits,
 // which halves the index arithmetic in the loops.
 //
 // A pack is the adjacent samples whose parts fill one vector if interleaved, and otherwise two.
 struct Tiling {
-  explicit Tiling(const Geometry& geometry);
+  // A block of columns is narrowed until the blocks fill a card. With `has_row_statistics` it is
+  // shortened instead, as each block reads the statistics of all its rows.
+  explicit Tiling(const Geometry& geometry, bool has_row_statistics = false);
 
   // Whether one launch should run all three phases. Each block then holds whole sets.
   bool is_fused() const;
@@ -40,7 +46,7 @@ struct Tiling {
 
  private:
   void cut_planes();
-  void cut_columns();
+  void cut_columns(bool has_row_statistics);
   void cut_rows(int64_t splits);
 };
 
@@ -82,6 +88,12 @@ struct Wave : CellRange {
 };
 
 Wave make_wave(const Tiling& tiling, const CellRange& cells);
+
+// The samples in a pack.
+int pack_of(const Geometry& geometry);
+
+// For adjacent samples. Unless they fill whole packs, they may start anywhere in the first.
+int64_t packs_to_cover(int64_t samples, int pack);
 
 // The least power of two that is at least n, or `most`.
 int power_of_two_at_least(int64_t n, int most);

@@ -1,4 +1,4 @@
-# The CUDA kernels' checks: see docs/cuda.md. They need nvcc, and all but check-gpu need no card.
+# The CUDA kernels' checks: see csrc/cuda/README.md. They need nvcc, and all but check-gpu need no card.
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 
@@ -42,10 +42,12 @@ endef
 test-cuda: build emulator
 	$(call check_binary,9.0)
 	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) \
-		tests/cuda/test_emulator.py tests/cuda/test_traffic.py tests/cuda/test_mutations.py
+		tests/cuda/test_emulator.py tests/cuda/test_traffic.py \
+		tests/cuda/test_per_sample_traffic.py tests/cuda/test_mutations.py
 
 test-cuda-full: build emulator
 	$(call check_binary,8.0)
+	$(call check_binary,8.9)
 	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
 
 test-cuda-slow: emulator

@@ -114,10 +114,14 @@ class Launch(NamedTuple):
     scalar_read: int
     vector_written: int
     scalar_written: int
+    # See Traffic in emulator/memory.h.
+    sectors_read: int
+    threads_reading: int
+    most_scalar_read: int
 
     @property
     def bytes(self):
-        return sum(self[3:])
+        return sum(self[3:7])
 
 
 @functools.cache

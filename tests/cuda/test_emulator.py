@@ -48,7 +48,7 @@ def run():
     def run(name, faulty=False, grid=(2, 1), threads=64):
         _, given, _, output, _ = torch.zeros(5, COUNT)  # with undeclared memory around each
         given.copy_(torch.arange(COUNT))
-        shape, traffic = (ctypes.c_uint * 3)(*grid, threads), (ctypes.c_uint64 * 4)()
+        shape, traffic = (ctypes.c_uint * 3)(*grid, threads), (ctypes.c_uint64 * 7)()
         pointers = (ctypes.c_void_p(t.data_ptr()) for t in (given, output))
         diagnosis = run_kernel(name.encode(), faulty, shape, *pointers, traffic)
         return Outcome(diagnosis and diagnosis.decode(), output, list(traffic))
@@ -83,8 +83,15 @@ def test_shuffles_move_values_within_a_warp(run):
 
 
 def test_bytes_are_counted_by_direction_and_width(run):
-    assert run("copy_vectors").traffic == [4 * COUNT, 0, 4 * COUNT, 0]
-    assert run("sum_over_warp").traffic == [0, 4 * COUNT, 0, 4 * COUNT]
+    assert run("copy_vectors").traffic[:4] == [4 * COUNT, 0, 4 * COUNT, 0]
+    assert run("sum_over_warp").traffic[:4] == [0, 4 * COUNT, 0, 4 * COUNT]
+
+
+def test_sectors_are_counted_for_each_load_of_a_warp(run):
+    vectors = COUNT // 4
+    assert run("copy_vectors").traffic[4:] == [vectors // 2, vectors, 0]
+    assert run("read_half_sectors").traffic[4:] == [vectors, vectors // 2, 0]
+    assert run("read_twice").traffic[4:] == [0, 0, 2 * 4]
 
 
 def test_a_broadcast_counts_once_a_block_and_a_second_pass_twice(run):

@@ -7,9 +7,10 @@ import pytest
 from complexnorm._kernels import loader
 
 from . import machine_code
+from .formats import FORMATS
 from .machine_code import vector_loads_before_a_wait
 
-# For each kernel that walks the samples: whether it reduces them, and whether it stores them.
+# For each kernel that loops over the samples: whether it reduces them, and whether it stores them.
 PASSES = {
     "moments_kernel": (True, False),
     "gradient_sums_kernel": (True, False),
@@ -17,14 +18,16 @@ PASSES = {
     "backward_kernel": (False, True),
     "fused_forward_kernel": (True, True),
     "fused_backward_kernel": (True, True),
-    "rows_forward_kernel": (True, True),
-    "rows_backward_kernel": (True, True),
+    "rows_parameters_kernel": (True, False),
 }
+# The kernels that hold their samples in registers, with the number of tensors that they read.
+HELD = {"rows_forward_kernel": 1, "rows_backward_kernel": 2}
 FLOAT64 = ("DFMA", "DADD", "DMUL", "F2F.F64")
 
 # Of a multiprocessor. Registers are granted to a thread in eights, and each block also takes 1 KiB
 # of shared memory for the system.
-THREADS, REGISTERS, SHARED_BYTES = 2048, 65536, {"sm_80": 164 * 1024, "sm_90": 228 * 1024}
+THREADS, REGISTERS = 2048, 65536
+SHARED_BYTES = {"sm_80": 164 * 1024, "sm_89": 100 * 1024, "sm_90": 228 * 1024}
 BLOCK = 256
 
 
@@ -40,8 +43,9 @@ def kernels(architecture):
 
 @pytest.fixture(scope="module")
 def passes(kernels):
-    """Each kernel that walks the samples, with its hot loops."""
-    found = [(kernel, hot_loops(kernel)) for kernel in kernels if "Format<" in kernel.name]
+    """Each kernel that loops over the samples, with its hot loops."""
+    walking = (kernel for kernel in kernels if "Format<" in kernel.name)
+    found = [(kernel, hot_loops(kernel)) for kernel in walking if kernel.template not in HELD]
     assert {kernel.template for kernel, _ in found} == set(PASSES)
     for kernel, loops in found:
         assert len(loops) >= sum(PASSES[kernel.template]), kernel.name
@@ -68,11 +72,6 @@ def from_first_vector_load(instructions):
     return list(itertools.dropwhile(lambda i: not i.opcode.startswith("LDG.E.128"), instructions))
 
 
-def from_last_vector_loads(instructions, how_many):
-    loads = [at for at, i in enumerate(instructions) if i.opcode.startswith("LDG.E.128")]
-    return instructions[loads[-how_many:][0] :]
-
-
 def least_in_flight(kernel):
     return 4 if "<float" in kernel.name else 2
 
@@ -94,11 +93,8 @@ def test_registers_and_shared_memory_allow_half_occupancy(kernels, architecture)
         by_registers = REGISTERS // (registers * BLOCK)
         by_shared_memory = SHARED_BYTES[architecture] // (kernel.resources["SHARED"] + 1024)
         # The float64 algebra would rather not spill.
-        least = (
-            1 / 4
-            if kernel.name.startswith(("finish_forward", "finish_backward", "fused_", "rows_"))
-            else 1 / 2
-        )
+        has_algebra = kernel.name.startswith(("finish_", "fused_", "rows_"))
+        least = 1 / 4 if has_algebra else 1 / 2
         assert min(by_registers, by_shared_memory) * BLOCK >= least * THREADS, kernel.name
 
 
@@ -111,9 +107,6 @@ def test_hot_loops_store_128_bits_and_neither_divide_nor_wait_for_other_warps(pa
 
 def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
     for kernel, loops in passes:
-        if kernel.template.startswith("rows_"):
-            # A round loads its parameters from cache, and last the samples of the next round.
-            loops = [from_last_vector_loads(loop, least_in_flight(kernel)) for loop in loops]
         in_flight = [vector_loads_before_a_wait(from_first_vector_load(loop)) for loop in loops]
         assert in_flight == [count(loop, "LDG.E.128") for loop in loops], kernel.name
         assert max(in_flight) >= least_in_flight(kernel), kernel.name
@@ -122,14 +115,41 @@ def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
 def test_first_loads_do_not_wait_for_coefficients(passes):
     for kernel, _ in passes:
         code = kernel.instructions
-        if kernel.template == "rows_backward_kernel":  # all of its threads need the rows' centring
-            continue
         if kernel.template in ("gradient_sums_kernel", "fused_backward_kernel"):
             # The first warp derives the recovery before it loads. The others branch past that.
             rest = from_first_vector_load(code)
             assert count(code, "BAR") == count(rest, "BAR"), kernel.name
             code = rest
         assert vector_loads_before_a_wait(code) >= least_in_flight(kernel), kernel.name
+
+
+def test_rows_request_all_their_samples_before_they_wait(kernels):
+    held = [kernel for kernel in kernels if kernel.template in HELD]
+    assert len(held) == 2 * len(FORMATS)
+    for kernel in held:
+        vectors = 6 if "double" in kernel.name else 8 if "<float" in kernel.name else 4
+        in_flight = vector_loads_before_a_wait(kernel.instructions)
+        assert in_flight == vectors * HELD[kernel.template], kernel.name
+        assert count(kernel.instructions, "STG.E.128") >= vectors, kernel.name
+
+
+def test_the_rows_parameter_gradients_have_eight_loads_in_flight_and_store_once(passes):
+    for kernel, loops in passes:
+        if kernel.template == "rows_parameters_kernel":
+            (loop,) = loops
+            expected = 4 if "Float16, false" in kernel.name else 8
+            assert vector_loads_before_a_wait(from_first_vector_load(loop)) == expected, kernel.name
+            assert count(loop, "STG") == 0, kernel.name
+
+
+@pytest.mark.parametrize(("stored", "most"), [("float", 160), ("BFloat16", 260)])
+@pytest.mark.parametrize("order", ["Planes", "Columns"])
+def test_whole_rounds_of_moments_are_short_and_have_no_branch(order, stored, most, passes):
+    name = f"moments_kernel<{order}<Format<{stored}, true> > >"
+    (loops,) = (loops for kernel, loops in passes if kernel.name == name)
+    whole = min((loop for loop in loops if count(loop, "LDG.E.128") == 4), key=len)
+    assert len(whole) <= most
+    assert count(whole, "BRA") == 0
 
 
 def test_applying_to_narrower_data_needs_no_float64(passes):
@@ -144,9 +164,11 @@ def test_first_pass_over_16_bit_data_uses_float64_only_to_flush(passes):
     for kernel, loops in passes:
         if kernel.template in ("moments_kernel", "fused_forward_kernel") and "16" in kernel.name:
             reducing = [loop for loop in loops if not count(loop, "STG")]
-            first, second = sorted(reducing, key=lambda loop: count(loop, *FLOAT64))
-            assert count(first, "FFMA") >= 3 * 8, kernel.name  # three for each sample
-            assert count(first, *FLOAT64) <= 2 * 5, kernel.name
+            *firsts, second = sorted(reducing, key=lambda loop: count(loop, *FLOAT64))
+            assert firsts, kernel.name
+            for first in firsts:
+                assert count(first, "FFMA") >= 3 * 8, kernel.name  # three for each sample
+                assert count(first, *FLOAT64) <= 2 * 5, kernel.name
             assert count(second, "DFMA") > 0, kernel.name
 
 

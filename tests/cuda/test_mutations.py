@@ -19,6 +19,7 @@ VOTE = "order.reports() && !first.is_accurate"
 # File, expression, what it becomes.
 BARRIERS = [(path.name, "__syncthreads()", "false") for path in sorted(CSRC.glob("cuda/*"))]
 BARRIERS += [("moments.cuh", f"__syncthreads_or({VOTE})", VOTE)]
+BARRIERS += [("rows_forward.cu", "__syncthreads_or(fails)", "fails")]
 BOUNDS = [
     ("planes.cuh", "end_ - start", "end_ - start + 1"),
     ("planes.cuh", "begin_ - start", "begin_ - start - 1"),
@@ -34,14 +35,23 @@ BOUNDS = [
         "uintptr_t(address) % 8",
     ),
     ("operand.cuh", "row * view_.outer_stride", "row * unsigned(view_.outer_stride)"),
-    ("finish.cu", "unit() < units", "unit() <= units"),
-    ("finish.cu", "k < per_unit", "k <= per_unit"),
-    ("gradient_terms.cu", "c < terms.wave.count", "c <= terms.wave.count"),
-    ("rows.cu", "c.first > table.last", "c.first > table.last + 1"),
-    ("rows.cuh", "tiling_.columns - start", "tiling_.columns - start + 1"),
+    ("planes.cuh", "end_ / (F::kPack * kThreads)", "end_ / (F::kPack * kThreads) + 4"),
+    ("planes.cuh", "uint64_t{rows_} * packs()", "uint64_t{rows_ + 1} * packs()"),
+    ("columns.cuh", "end_ - begin_ == width()", "true"),
+    ("reader.cuh", "inputs[k].is_aligned()", "true"),
+    ("partial_sums.cuh", "unit() < units", "unit() <= units"),
+    ("partial_sums.cuh", "k < count", "k <= count"),
+    ("finish.cu", "c < terms.wave.count", "c <= terms.wave.count"),
+    ("parameter_table.cuh", "index < count", "index <= count"),
+    ("parameter_table.cuh", "first + index < channels", "first + index <= channels"),
+    ("rows.cu", "c < channels", "c <= channels"),
+    ("rows.cuh", "length_ - start", "length_ - start + 1"),
     ("rows.cuh", "-start", "-start - 1"),
-    ("rows_backward.cu", "column < columns", "column <= columns"),
-    ("rows_backward.cu", "r < order.count()", "r <= order.count()"),
+    ("rows.cuh", "own_slot() >= count_", "own_slot() > count_"),
+    ("rows.cuh", "int(threadIdx.x) < count_", "int(threadIdx.x) <= count_"),
+    ("rows.cuh", "clamp(sample, 0, last)", "sample"),
+    ("rows_forward.cu", "!is_accurate_in_float32(quick.offsets, quick.moments)", "false"),
+    ("rows_parameters.cu", "contains(place.owned, i)", "true"),
     ("all_channels.cu", "c < channels", "c <= channels"),
     ("shared_slope.cuh", "c < channels", "c <= channels"),
     ("moments.cuh", "(first.is_accurate)", "false"),

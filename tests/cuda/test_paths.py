@@ -30,6 +30,8 @@ SHAPES = {
     "two columns": (300, 2),
     "groups of rows": (2051, 33),
     "tiny planes": (2051, 3, 15),
+    "whole rounds of planes and a rest": (3, 2, 16400),
+    "whole rounds of columns and a rest": (2100, 40),
 }
 
 
@@ -44,17 +46,26 @@ def test_every_format_in_every_tiling(name, form, dtype, device):
     check_against_oracle(x, g, form, dtype, training=False, slope=0.25, inplace=True)
 
 
-# A block of layer norm takes 1 to 32 rows. In backward it takes several such chunks in turn, if the
-# sums of more blocks would weigh too much.
+# A block holds 1 to 128 rows, or a piece of one, of up to 4096 samples (1536 in float64). It keeps
+# the parameters of up to 1024 channels (256) in shared memory. Groups that it can hold run as rows,
+# unless they have an activation.
 PER_SAMPLE = {
     "odd instances in one launch": Norm((3, 2, 67), 2, slope=0.25),
     "odd groups": Norm((3, 6, 37), 2, slope=0.25),
-    "odd groups in columns": Norm((3, 35, 3), 5),
+    "odd groups in columns": Norm((3, 35, 3), 5, slope=0.25),
+    "many entries for each channel": Norm((131, 6, 4), 2, slope=0.25),
     "one wide group": Norm((2, 600, 17), 1),
     "split groups": Norm((2, 2, 33001), 1),
+    "odd groups as rows": Norm((5, 6, 37), 3),
+    "groups of tokens": Norm((301, 24), 3),
+    "blocks that start at any group": Norm((111, 56, 2), 7),
+    "groups with their parameters in scratch": Norm((2, 2060), 2),
     "odd short rows": Norm((67, 13)),
+    "several rows for each warp": Norm((2101, 32)),
     "odd rows": Norm((11, 301)),
-    "a row for each block": Norm((3, 4099), statistic="rms"),
+    "the longest row of a block": Norm((3, 4096)),
+    "odd rows in pieces": Norm((3, 4099), statistic="rms"),
+    "aligned rows in pieces": Norm((2, 8200)),
 }
 
 
@@ -65,6 +76,37 @@ PER_SAMPLE = {
 )
 def test_per_sample_norms_in_every_format_and_tiling(name, form, dtype, device):
     PER_SAMPLE[name].check_sample(device, form, dtype)
+
+
+@pytest.mark.parametrize("length", [32, 4104])
+def test_a_row_that_needs_float64_gets_it_and_does_not_change_its_neighbours(length, device):
+    norm = Norm((8, length))
+    z = oracle.sample(norm.shape, device)
+    plain = norm.ours(to_form(z, "last", torch.float16), "last")
+    z[4] = z[4].real * (100 + 70j)
+    x = to_form(z, "last", torch.float16)
+    y = norm.ours(x, "last")
+    oracle.assert_close(to_complex(y, "last"), norm.exact(to_complex(x, "last")), torch.float16)
+    assert torch.equal(y[:4], plain[:4])
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [Norm((5, 8200)), Norm((2101, 70)), Norm((2101, 24), 3), Norm((131, 6, 4), 2, slope=0.25)],
+    ids=str,
+)
+def test_waves_of_rows_or_entries_give_the_same_bits(norm, device):
+    x, g = (norm.sample(device, seed=seed) for seed in (0, 1))
+    parameters = norm.parameters(device)
+    cn.scratch.reset_peak()
+    expected = norm.step(x, g, "complex", parameters)
+    unlimited = cn.scratch.stats()["peak"]
+    # A table of parameters in scratch is not cut into waves.
+    table = 24 * norm.shape[1] if norm.shape[1] > 1024 else 0
+    cn.scratch.set_limit(table + (unlimited - table) // 2)
+    cn.scratch.reset_peak()
+    torch.testing.assert_close(norm.step(x, g, "complex", parameters), expected, rtol=0, atol=0)
+    assert cn.scratch.stats()["peak"] < unlimited
 
 
 def shifted(tensor, scalars):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import complexnorm as cn
+from complexnorm._kernels import loader
 from tests.support import oracle
 from tests.support.forms import channels_last
 
@@ -46,6 +47,15 @@ def side_stream():
     with torch.cuda.stream(stream):
         yield
     torch.cuda.current_stream().wait_stream(stream)
+
+
+def check_replays(graph, static, results, eager_step, order=torch.Tensor.contiguous):
+    for seed in (1, 2, 3):
+        given = batch(seed, order)
+        for target, source in zip(static, given, strict=True):
+            target.copy_(source)
+        graph.replay()
+        assert_same_bits(results, eager_step(given))
 
 
 @every_order
@@ -91,12 +101,77 @@ def test_replayed_graph_trains_as_eager_steps_do(order, inplace, waves):
     assert (cn.scratch.stats()["peak"] < unlimited) == waves
     cn.scratch.set_limit(None)
 
-    for seed in (1, 2, 3):
-        given = batch(seed, order)
-        for target, source in zip(static, given, strict=True):
-            target.copy_(source)
-        graph.replay()
-        assert_same_bits(results, step(eager, *given))
+    check_replays(graph, static, results, lambda given: step(eager, *given), order)
+
+
+LAYERS = {
+    "batch": lambda: cn.ComplexBatchNorm(SHAPE[1]),
+    "group": lambda: cn.ComplexGroupNorm(2, SHAPE[1]),
+    "instance": lambda: cn.ComplexInstanceNorm(SHAPE[1], affine=True),
+    "layer": lambda: cn.ComplexLayerNorm(SHAPE[-1]),
+    "layer, in pieces": lambda: cn.ComplexLayerNorm(SHAPE[-2:]),
+    "rms": lambda: cn.ComplexRMSNorm(SHAPE[-1]),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("with_unit", [True, False], ids=["unit", "ops"])
+@pytest.mark.parametrize("is_strided", [False, True], ids=["dense", "strided"])
+def test_every_norm_can_be_captured(name, with_unit, is_strided, monkeypatch):
+    assert loader.load_unit(torch.device("cuda", 0)) is not None
+    if not with_unit:
+        monkeypatch.setattr(loader, "unit", lambda *call: None)
+    norm, static = oracle.randomize(LAYERS[name]().cuda()), batch(0)
+
+    def run(norm, x, g):
+        x = x.detach().requires_grad_()
+        y = norm(x.repeat_interleave(2, -1)[..., ::2] if is_strided else x)
+        return [y.detach(), *torch.autograd.grad(y, (x, *norm.parameters()), g), *norm.buffers()]
+
+    with side_stream():
+        run(norm, *static)
+    eager, graph = copy.deepcopy(norm), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(norm, *static)
+    check_replays(graph, static, results, lambda given: run(eager, *given))
+
+
+def recomputing_model():
+    """A model that recomputes, and a copy that does not."""
+    blocks = [cn.ComplexBatchNorm(SHAPE[1], layout="last"), torch.nn.GELU()]
+    blocks += [torch.nn.Linear(2, 2), cn.ComplexBatchNorm(SHAPE[1], layout="last")]
+    model = torch.nn.Sequential(*blocks).cuda()
+    plain = copy.deepcopy(model)
+    return cn.convert(model, example=(torch.view_as_real(batch(0)[0]),)), plain
+
+
+def test_recomputing_frees_memory_on_a_side_stream_without_waiting():
+    models, given = recomputing_model(), list(map(torch.view_as_real, batch(0)))
+    held, results = [], []
+    with side_stream():
+        for model in models:
+            step(model, *given)
+            torch.cuda._sleep(10**9)
+            before = torch.cuda.memory_allocated()
+            y = model(given[0])
+            held.append(torch.cuda.memory_allocated() - before)
+            results.append(torch.autograd.grad(y, list(model.parameters()), given[1]))
+            del y
+            assert not torch.cuda.current_stream().query()
+    assert held[0] <= held[1] - 0.9 * given[0].nbytes
+    assert_same_bits(*results)
+
+
+def test_a_model_that_recomputes_can_be_captured():
+    (model, plain), static = recomputing_model(), batch(0)
+    with side_stream():
+        for each in (model, plain):
+            step(each, *map(torch.view_as_real, static))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step(model, *map(torch.view_as_real, static))
+    check_replays(
+        graph, static, results, lambda given: step(plain, *map(torch.view_as_real, given))
+    )
 
 
 @pytest.mark.parametrize("training", [True, False])

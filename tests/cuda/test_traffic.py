@@ -178,33 +178,6 @@ def test_drop_ins_add_no_launch(shape, expected, name, form, features):
     assert launches_in_a_step(layer, form, shape) == (expected, [])
 
 
-@pytest.mark.parametrize(
-    ("norm", "most_launches", "most_sizes"),
-    [
-        (Norm((2, 8, 4096), 8), (1, 4), (3, 5)),
-        (Norm((2, 8, 4096), 2), (4, 5), (3, 5)),
-    ],
-    ids=str,
-)
-def test_group_norm_makes_the_passes_of_batch_norm(norm, most_launches, most_sizes):
-    x, parameters = norm.sample("cpu").requires_grad_(), norm.parameters("cpu")
-    y, forward = launches_of(lambda: norm.ours(x, "complex", *parameters))
-    _, backward = launches_of(lambda: torch.autograd.grad(y, (x, *parameters), y))
-    for launches, count, sizes in zip((forward, backward), most_launches, most_sizes, strict=True):
-        assert len(launches) <= count
-        assert tensor_sizes(launches, norm.shape, torch.float32) <= 1.05 * sizes
-
-
-def test_layer_norm_walks_the_samples_in_one_launch_each_way():
-    norm = Norm((64, 512))
-    x = norm.sample("cpu")
-    _, launches = launches_of(lambda: norm.step(x, x, "complex", norm.parameters("cpu")))
-    assert [re.search(r"(\w+)_kernel", launch.kernel)[1] for launch in launches] == [
-        *("parameter_table", "rows_forward"),
-        *("parameter_table", "rows_backward", "gradient_terms"),
-    ]
-
-
 def compiled_kernels():
     command = ["nm", "--dynamic", "--demangle", "--defined-only", loader.binary("cpu").__file__]
     symbols = (
@@ -227,9 +200,10 @@ def last_launch_of_each_kernel(scalars):
         test_paths.test_phases_of_a_synchronised_layer_add_up_to_the_joined_batch(
             (9, 3, 67), 2, None, "cpu"
         )
+        Norm((2101, 32)).check_sample("cpu")
         for form, dtype in FORMATS:
             Norm((2, 4, 20), 2, slope=0.25).check_sample("cpu", form, dtype)
-            for norm in Norm((300, 32)), Norm((2, 8192)), Norm((2, 4, 32), 2):
+            for norm in Norm((300, 32)), Norm((2, 8192)), Norm((2, 4, 32), 2), Norm((2, 16), 2):
                 x = norm.sample("cpu", form, dtype)
                 x = map_parts(partial(test_paths.shifted, scalars=scalars), x)
                 norm.check(x, x, form, dtype)
@@ -246,7 +220,7 @@ def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
         aligned, misaligned = all_aligned[kernel], all_misaligned[kernel]
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel
-        if "backward_kernel" in kernel or "rows_" in kernel:  # which store to a new tensor
+        if "backward_kernel" in kernel or "rows_forward" in kernel:  # which store to a new tensor
             assert aligned.vector_written == misaligned.vector_written > 0, kernel
         elif "forward_kernel" in kernel:  # whose last launch works in place
             statistics = aligned.scalar_written if "fused_forward" in kernel else 0

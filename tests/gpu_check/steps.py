@@ -59,9 +59,10 @@ def jobs_of(step, machine, files, out):
         ]
     return [
         pytest_job(
-            tool,
+            f"without-{tool}" if machine.rehearsal else tool,
             [on_device, "-m", "sanitized", "tests/cuda/test_paths.py"],
-            _sanitizer(tool, machine),
+            # Without a driver, compute-sanitizer starts no program.
+            () if machine.rehearsal else _sanitizer(tool),
             # With torch's cache, an overrun would land in a neighbouring tensor and go unseen.
             PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             **threads_for_one_of(SANITIZERS),
@@ -75,8 +76,7 @@ def _name_of(file):
     return "-".join(Path(file).with_suffix("").parts[1:])
 
 
-def _sanitizer(tool, machine):
+def _sanitizer(tool):
     command = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1", *SANITIZERS[tool]]
     # Libraries probe the driver with calls that are meant to fail. Our launches check their own.
-    command += ["--report-api-errors", "no"]
-    return [*command, "--require-cuda-init", "no"] if machine.rehearsal else command
+    return [*command, "--report-api-errors", "no"]

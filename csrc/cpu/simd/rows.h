@@ -226,7 +226,7 @@ struct RowsOfPlanes {
       Centring<V> row = broadcast<V>(get_lane<Real>(maps, r));
       for (int64_t run = 0; run < block.rows; ++run) {
         Affine<V> affine = broadcast<V>(at(parameters, run));
-        ForwardMap<V> map{row.frame, compose(affine.matrix, row.to_white, affine.offset), {}};
+        ForwardMap<V> map{row.frame, compose(affine, row.to_white), {}};
         const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
           y.store(run, column, count, forward_sample<false>(map, x.load(run, column, count)),
                   streams);

@@ -206,7 +206,8 @@ extern "C" [[gnu::visibility("default")]] const char* take_launches() {
   for (const auto& [kernel, blocks, stream, moved] : emulator::take_launches()) {
     lines << kernel << '\t' << blocks << '\t' << (stream == kStream) << '\t' << moved.vector_read
           << '\t' << moved.scalar_read << '\t' << moved.vector_written << '\t'
-          << moved.scalar_written << '\n';
+          << moved.scalar_written << '\t' << moved.sectors_read << '\t' << moved.threads_reading
+          << '\t' << moved.most_scalar_read << '\n';
   }
   return (text = lines.str()).c_str();
 }

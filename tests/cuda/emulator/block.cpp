@@ -8,8 +8,6 @@
 namespace emulator {
 namespace {
 
-constexpr unsigned kWarpSize = 32;
-
 // Where a thread has stopped.
 struct Stop {
   enum Kind { kShuffle, kBarrier, kExit } kind;
@@ -81,10 +79,12 @@ std::string run_block(const Kernel& kernel, unsigned index, unsigned count) {
       if (!failure.empty()) return failure;
     }
     if (!stopped_together(0, count)) return "divergent barrier: some threads never reach it";
-    if (threads[0].stop.kind == Stop::kExit) return "";
+    if (threads[0].stop.kind == Stop::kExit) break;
     any_vote = std::any_of(threads, threads + count, [](const Thread& t) { return t.offered; });
     memory::pass_barrier();
   }
+  memory::end_block();
+  return "";
 }
 
 uint3 thread_index() { return {running_thread, 0, 0}; }

@@ -9,7 +9,7 @@
 
 namespace emulator {
 
-constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kMaxThreads = 1024, kWarpSize = 32;
 
 // A kernel bound to its arguments.
 struct Kernel {

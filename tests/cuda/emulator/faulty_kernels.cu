@@ -135,6 +135,11 @@ __global__ void copy_vectors(Case c) {
       reinterpret_cast<const float4*>(c.in)[global_index()];
 }
 
+__global__ void read_half_sectors(Case c) {
+  for (int i = 2 * global_index(); i < 2 * global_index() + 2 && i < kCount / 4; ++i)
+    reinterpret_cast<float4*>(c.out)[i] = reinterpret_cast<const float4*>(c.in)[i];
+}
+
 __global__ void broadcast(Case c) { c.out[global_index()] = c.in[0]; }
 
 __global__ void read_twice(Case c) {
@@ -167,6 +172,7 @@ const std::map<std::string, void (*)(Case)> kKernels = {
     {"offset_overflows_32_bits", offset_overflows_32_bits},
     {"sum_over_warp", sum_over_warp},
     {"copy_vectors", copy_vectors},
+    {"read_half_sectors", read_half_sectors},
 };
 
 }  // namespace

@@ -2,7 +2,10 @@
 
 #include <link.h>
 
+#include <algorithm>
 #include <stdexcept>
+#include <tuple>
+#include <vector>
 
 #include "block.h"
 #include "shadow.h"
@@ -39,6 +42,24 @@ Shadow<Cell> shadow;
 Range stack, arguments, shared;
 Stamp launch_start, block_start, stretch_start = kFromHost + 1, now;
 Traffic moved;
+
+// The running block's loads. A warp's threads issue their n-th vector load as one instruction.
+struct ThreadLoads {
+  unsigned vectors;
+  uint64_t scalar_bytes;
+};
+std::vector<ThreadLoads> loads(kMaxThreads);
+std::vector<std::tuple<unsigned, unsigned, uintptr_t>> sectors;  // warp, n, sector
+
+void count_load(const void* address, size_t bytes) {
+  const unsigned thread = now - stretch_start;
+  if (bytes == 16) {
+    sectors.emplace_back(thread / kWarpSize, loads[thread].vectors++,
+                         reinterpret_cast<uintptr_t>(address) / 32);
+  } else {
+    loads[thread].scalar_bytes += bytes;
+  }
+}
 
 // The calling thread's copy of this library's thread-local storage, which holds every `__shared__`.
 Range find_shared_memory() {
@@ -125,7 +146,20 @@ void begin_launch(const void* address, size_t bytes) {
   launch_start = next_stretch();
 }
 
-void begin_block() { block_start = next_stretch(); }
+void begin_block() {
+  block_start = next_stretch();
+  loads.assign(kMaxThreads, {});
+  sectors.clear();
+}
+
+void end_block() {
+  std::sort(sectors.begin(), sectors.end());
+  moved.sectors_read += std::unique(sectors.begin(), sectors.end()) - sectors.begin();
+  for (const ThreadLoads& thread : loads) {
+    moved.threads_reading += thread.vectors > 0;
+    moved.most_scalar_read = std::max(moved.most_scalar_read, thread.scalar_bytes);
+  }
+}
 
 void pass_barrier() { next_stretch(); }
 
@@ -146,6 +180,7 @@ void check_read(const void* address, size_t bytes) {
     is_shared_read = cell.last_reader >= block_start && (now - cell.last_reader) % kStretch != 0;
     cell.last_reader = now;
   });
+  count_load(address, bytes);
   if (!is_shared_read) (bytes == 16 ? moved.vector_read : moved.scalar_read) += bytes;
 }
 
