@@ -28,6 +28,8 @@ void launch(const ForwardJob& job, const Device& device) { run_on_pool(job, devi
 void launch(const BackwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const RowForwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const RowBackwardJob& job, const Device& device) { run_on_pool(job, device); }
+void launch(const ModReluForwardJob& job, const Device& device) { run_on_pool(job, device); }
+void launch(const ModReluBackwardJob& job, const Device& device) { run_on_pool(job, device); }
 void launch(const UpdateJob& job, const Device&) { cpu::run(job); }
 void launch(const InvertibilityJob& job, const Device&) { cpu::run(job); }
 

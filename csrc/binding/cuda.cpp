@@ -44,6 +44,8 @@ void launch(const ForwardJob& job, const Device& device) { run_on_stream(job, de
 void launch(const BackwardJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const RowForwardJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const RowBackwardJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const ModReluForwardJob& job, const Device& device) { run_on_stream(job, device); }
+void launch(const ModReluBackwardJob& job, const Device& device) { run_on_stream(job, device); }
 void launch(const UpdateJob& job, const Device& device) { run_without_scratch(job, device); }
 void launch(const InvertibilityJob& job, const Device& device) { run_without_scratch(job, device); }
 

@@ -5,6 +5,7 @@
 
 #include "binding/codes.h"
 #include "binding/entry_points.h"
+#include "binding/mod_relu.h"
 #include "binding/operands.h"
 #include "core/jobs.h"
 
@@ -177,6 +178,8 @@ void implement_private_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("_moments", TORCH_BOX(&WithOperands<moments_op>::run));
   library.impl("_backward", TORCH_BOX(&WithOperands<backward_op>::run));
   library.impl("_test_invertibility", TORCH_BOX(&WithOperands<test_invertibility_op>::run));
+  library.impl("_mod_relu", TORCH_BOX(&mod_relu));
+  library.impl("_mod_relu_backward", TORCH_BOX(&mod_relu_backward));
   library.impl("_update", TORCH_BOX(&Updating<>::update));
 }
 

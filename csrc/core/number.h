@@ -10,6 +10,7 @@
 namespace complexnorm {
 
 CN_INLINE double select(bool condition, double a, double b) { return condition ? a : b; }
+CN_INLINE float square_root(float x) { return sqrtf(x); }
 CN_INLINE double square_root(double x) { return sqrt(x); }
 CN_INLINE double magnitude(double x) { return fabs(x); }
 

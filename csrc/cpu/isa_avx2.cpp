@@ -26,6 +26,7 @@ struct Avx2 : Portable<32> {
   }
 
   static CN_INLINE Doubles widen_half(HalfFloats v) { return _mm256_cvtps_pd(v); }
+  static CN_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
   static CN_INLINE Doubles square_root(Doubles v) { return _mm256_sqrt_pd(v); }
 
   template <class V>

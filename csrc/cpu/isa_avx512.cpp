@@ -32,6 +32,7 @@ struct Avx512 : Portable<64> {
   }
 
   static CN_INLINE Doubles widen_half(HalfFloats v) { return _mm512_maskz_cvtps_pd(kAll8, v); }
+  static CN_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(kAll16, v); }
   static CN_INLINE Doubles square_root(Doubles v) { return _mm512_maskz_sqrt_pd(kAll8, v); }
 
   template <class V>

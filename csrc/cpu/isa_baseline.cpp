@@ -4,6 +4,8 @@
 
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 namespace complexnorm::cpu {
@@ -19,11 +21,15 @@ struct Baseline : Portable<16> {
     return vfmaq_f64(c, a, b);
   }
 
+  static CN_INLINE Floats square_root(Floats v) { return vsqrtq_f32(v); }
   static CN_INLINE Doubles square_root(Doubles v) { return vsqrtq_f64(v); }
 
   static CN_INLINE Floats decode_float16(Shorts v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
 
   static CN_INLINE Shorts encode_float16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+#elif defined(__SSE2__)
+  static CN_INLINE Floats square_root(Floats v) { return _mm_sqrt_ps(v); }
+  static CN_INLINE Doubles square_root(Doubles v) { return _mm_sqrt_pd(v); }
 #endif
 };
 

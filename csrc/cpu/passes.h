@@ -131,12 +131,21 @@ struct RowKernels {
                           const PartialSums<AffineGradients>&, RowBackwardMap<PerRow<Real>>&);
 };
 
+// `biases` and `sums` have an entry for each channel of the block. Backward adds to the sums,
+// unless they are null, and `dx` may be absent.
+struct ModReluPasses {
+  void (*forward)(const Block&, const double* biases, const View& x, const View& y);
+  void (*backward)(const Block&, const double* biases, const View& g, const View& x, const View& dx,
+                   double* sums);
+};
+
 struct InstructionSet {
   const char* name;
   Kernels<float> (*float_kernels)(const Geometry&, Order);
   Kernels<double> (*double_kernels)(const Geometry&, Order);
   RowKernels<float> (*float_row_kernels)(const Geometry&, bool runs_are_channels);
   RowKernels<double> (*double_row_kernels)(const Geometry&, bool runs_are_channels);
+  ModReluPasses (*mod_relu)(const Geometry&, Order);
 };
 
 }  // namespace complexnorm::cpu

@@ -43,6 +43,12 @@ CN_DEVICE T exchange(const T& value, int lanes) {
   return bit_cast<T>(words);
 }
 
+struct ScalarSum {
+  double value;
+};
+
+CN_DEVICE ScalarSum merge(ScalarSum a, ScalarSum b) { return {a.value + b.value}; }
+
 // Merges the values of threads whose indices are equal modulo `width`, a power of two up to a warp,
 // in a fixed order. The first `width` threads get the results. The whole block calls it.
 // `per_thread` is shared memory, of which each thread writes only its own.

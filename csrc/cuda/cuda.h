@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/jobs.h"
+#include "core/mod_relu.h"
 #include "core/scratch.h"
 
 namespace complexnorm::cuda {
@@ -17,6 +18,8 @@ void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const RowForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const RowBackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+void run(const ModReluForwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
+void run(const ModReluBackwardJob& job, cudaStream_t stream, ScratchGuard& scratch);
 void run(const UpdateJob& job, cudaStream_t stream);
 void run(const InvertibilityJob& job, cudaStream_t stream);
 

@@ -6,17 +6,11 @@
 
 namespace complexnorm::cuda {
 
-struct SlopeSum {
-  double value;
-};
-
-CN_DEVICE SlopeSum merge(SlopeSum a, SlopeSum b) { return {a.value + b.value}; }
-
 // One whole block calls it, in a launch after those that finish the channels.
 CN_DEVICE void add_up(const SharedSlopeGradient& gradient, int64_t channels) {
-  SlopeSum sum{};
+  ScalarSum sum{};
   for (int64_t c = threadIdx.x; c < channels; c += kThreads) sum.value += gradient.terms[c];
-  __shared__ SlopeSum per_thread[kThreads];
+  __shared__ ScalarSum per_thread[kThreads];
   sum = merge_across_block(sum, 1, per_thread);
   if (threadIdx.x == 0) gradient.total.set(OneChannel{0}, sum.value);
 }

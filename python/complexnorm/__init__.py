@@ -20,6 +20,7 @@ from ._layers.group_norm import (
     ComplexInstanceNorm3d,
 )
 from ._layers.layer_norm import ComplexLayerNorm, ComplexRMSNorm
+from ._layers.mod_relu import ModReLU
 from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
@@ -37,6 +38,7 @@ __all__ = [
     "ComplexLayerNorm",
     "ComplexNorm",
     "ComplexRMSNorm",
+    "ModReLU",
     "SyncComplexBatchNorm",
     "build_info",
     "compat",

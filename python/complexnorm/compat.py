@@ -8,12 +8,13 @@ from ._drop_ins import layer as _layer
 from ._drop_ins import per_sample as _per_sample
 from ._drop_ins import two_norms as _two_norms
 from ._drop_ins.building import drop_in, names
+from ._reference import inference as _whitening
+from ._rules import ruled as _ruled
 from ._tools import inference_layers as _inference
-from ._tools import inference_whitening as _whitening
 
 __all__ = ["drop_in", "names"]
 
-# Pickles find the classes under these names, wherever they move. Keep every name for good.
+# Pickles find these under these names, wherever they move. Keep every name for good.
 _PICKLED: dict[str, _Any] = {
     "_DropIn": _layer.DropIn,
     "_ConvertedBatchNorm": _layer.ConvertedBatchNorm,
@@ -30,10 +31,13 @@ _PICKLED: dict[str, _Any] = {
     "_InferenceWhitening": _whitening.Whitening,
     "_InferencePerSampleWhitening": _whitening.PerSampleWhitening,
     "_InferenceBatchNorm": _inference.RealNorm,
+    "_InferenceModReLU": _inference.PlainModReLU,
+    "_new_ruled": _ruled.new_ruled,
+    "_load_proof": _ruled.load_proof,
 }
 globals().update(_PICKLED)
-for _name, _class in _PICKLED.items():
-    _class.__module__, _class.__qualname__ = __name__, _name
+for _name, _object in _PICKLED.items():
+    _object.__module__, _object.__qualname__ = __name__, _name
 
 # Old pickles hold these names too, and new ones never do.
 _Fusion = _WeakModule = _InvertibilityTests = _fused_pickles.Dropped

@@ -5,6 +5,7 @@
 #include "cpu/passes.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/finish.h"
+#include "cpu/simd/mod_relu.h"
 #include "cpu/simd/operand.h"
 #include "cpu/simd/planes.h"
 #include "cpu/simd/rows.h"
@@ -78,8 +79,22 @@ RowKernels<Real> row_kernels_for(const Geometry& geometry, bool runs_are_channel
 }
 
 template <class Isa>
-constexpr InstructionSet kInstructionSet{Isa::kName, kernels_for<Isa, float>,
-                                         kernels_for<Isa, double>, row_kernels_for<Isa, float>,
-                                         row_kernels_for<Isa, double>};
+ModReluPasses mod_relu_for(const Geometry& geometry, Order order) {
+  const auto choose = [&](auto* operand) {
+    using Loops = ModRelu<std::remove_pointer_t<decltype(operand)>>;
+    return order == Order::kPlanes ? ModReluPasses{Loops::planes_forward, Loops::planes_backward}
+                                   : ModReluPasses{Loops::columns_forward, Loops::columns_backward};
+  };
+  return geometry.dtype == DType::kFloat64 ? with_operand<Isa, double>(geometry, choose)
+                                           : with_operand<Isa, float>(geometry, choose);
+}
+
+template <class Isa>
+constexpr InstructionSet kInstructionSet{Isa::kName,
+                                         kernels_for<Isa, float>,
+                                         kernels_for<Isa, double>,
+                                         row_kernels_for<Isa, float>,
+                                         row_kernels_for<Isa, double>,
+                                         mod_relu_for<Isa>};
 
 }  // namespace complexnorm::cpu

@@ -76,8 +76,8 @@ CN_INLINE Lanes<Isa, T> select(typename Lanes<Isa, T>::Mask condition, Lanes<Isa
   return {condition ? a.v : b.v};
 }
 
-template <class Isa>
-CN_INLINE Lanes<Isa, double> square_root(Lanes<Isa, double> x) {
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> square_root(Lanes<Isa, T> x) {
   return {Isa::square_root(x.v)};
 }
 

@@ -2,6 +2,7 @@
 // An instruction set derives from Portable and replaces those that it has better instructions for.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -43,8 +44,9 @@ struct Portable {
 
   static CN_INLINE Doubles widen_half(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
 
-  static CN_INLINE Doubles square_root(Doubles v) {
-    for (int i = 0; i < kBytes / 8; ++i) v[i] = __builtin_sqrt(v[i]);
+  template <class V>
+  static CN_INLINE V square_root(V v) {
+    for (size_t i = 0; i < kBytes / sizeof v[0]; ++i) v[i] = std::sqrt(v[i]);
     return v;
   }
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._core.torch_private import without_autocast
 from .._drop_ins.base import BaseDropIn
 from .._drop_ins.styles import HALVES_ALONG, STACKED_ALONG
 from .._drop_ins.two_norms import TwoNormsDropIn
@@ -65,7 +66,7 @@ def first_proven(original: nn.Module, candidates: Iterable[BaseDropIn]) -> BaseD
     refusals = []
     for candidate in candidates:
         try:
-            with _isolation():
+            with isolation():
                 _prove(original, candidate)
         except Refusal as refusal:
             library = LIBRARIES[candidate._library]
@@ -80,13 +81,13 @@ def first_proven(original: nn.Module, candidates: Iterable[BaseDropIn]) -> BaseD
 
 
 @contextlib.contextmanager
-def _isolation() -> Iterator[None]:
+def isolation(tensors: Iterable[Tensor] = ()) -> Iterator[None]:
     """Keeps the caller's modes from the probe, and the probe's side effects from the caller."""
     with (
-        torch.random.fork_rng(devices=[]),
+        torch.random.fork_rng(devices={t.device for t in tensors if t.is_cuda}),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
+        without_autocast(),
         torch.device("cpu"),
         warnings.catch_warnings(),
     ):

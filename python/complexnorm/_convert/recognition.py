@@ -57,10 +57,10 @@ def _split_resemblance(module: nn.Module) -> Resemblance | None:
     if len(children) == 1:
         ((holder, child),) = children.items()
         children = child._modules if isinstance(child, nn.ModuleList | nn.ModuleDict) else {}
-    kinds = set(map(_kind_of_real, children.values()))
+    kinds = set(map(kind_of_real, children.values()))
     if len(children) != 2 or len(kinds) > 1 or (kind := kinds.pop()) is None:
         return None
-    named = _named_for_parts(*children)
+    named = named_for_parts(*children)
     parts = named or tuple(children)
     of_kind = libraries_of("instance" if kind == "group" else kind)
     split = [name for name, library in of_kind.items() if library.children]
@@ -68,13 +68,13 @@ def _split_resemblance(module: nn.Module) -> Resemblance | None:
     return Resemblance(libraries, bool(named) and holder is None, parts, holder)
 
 
-def _kind_of_real(norm: nn.Module | None) -> Kind | None:
+def kind_of_real(norm: nn.Module | None) -> Kind | None:
     if isinstance(norm, RealBatchNorm):
         return "batch"
     return next((kind for real, kind in KINDS.items() if isinstance(norm, real)), None)
 
 
-def _named_for_parts(first: str, second: str) -> tuple[str, ...]:
+def named_for_parts(first: str, second: str) -> tuple[str, ...]:
     """Both names, the real part's first, if they are like bn_re and bn_im."""
     for real, imaginary in ((first, second), (second, first)):
         for found in _REAL.finditer(real.lower()):

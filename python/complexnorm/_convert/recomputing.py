@@ -1,6 +1,5 @@
 """Decides on the example which norms may recompute their outputs."""
 
-import contextlib
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import nn
 from .._core.containers import tensors_in
 from .._layers.base import ComplexNorm
 from .._recompute.audit import Audit, Findings
-from .example import Example, without_trace
+from .example import Example, Run, in_both_modes
 
 _UNSEEN_WRITE = "autograd may miss a write to its tensors, as by `.data`, NumPy or a collective"
 
@@ -35,24 +34,20 @@ def decide(
         off = Decision(False, "there is no example")
         return {norm: Decision(True) if norm._recomputes else off for norm in norms}
 
-    findings, errors = Findings(), []
-    for training in (True, False):
-        with without_trace(model, example) as run:
-            audit = Audit(findings)
-            for norm in norms:
-                vars(norm)["_compute"] = partial(audit.normalize, norm)
-            with contextlib.suppress(NotImplementedError):  # an exported child has just one mode
-                model.train(training)
-            try:
-                with audit:
-                    output = run()
-                audit.collect_saved(tensors_in(output))
-            except Exception as error:
-                errors.append(error)
+    findings = Findings()
+
+    def watch(run: Run) -> None:
+        audit = Audit(findings)
+        for norm in norms:
+            vars(norm)["_compute"] = partial(audit.normalize, norm)
+        try:
+            with audit:
+                output = run()
+            audit.collect_saved(tensors_in(output))
+        finally:
             audit.conclude()
-    if len(errors) == 2:  # the example has to work in one mode only
-        raise errors[0]
-    errors.clear()  # a traceback refers to this frame, and the cycle would keep the model alive
+
+    in_both_modes(model, example, watch)
     return {norm: _decision(norm, findings) for norm in norms}
 
 

@@ -36,6 +36,7 @@ _has_function_modes = torch._C._is_torch_function_mode_enabled
 
 CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
+without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Below autograd, and views and writes leave no record. That makes small operations cheaper.
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
@@ -62,6 +63,20 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def under_onnx_export() -> bool:
+    return (torch.compiler.is_compiling() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+@contextmanager
+def paused_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def under_make_fx() -> bool:
     key = torch._C._TorchDispatchModeKey.PROXY
     modes = torch._C._get_dispatch_mode(key), torch._ops._get_dispatch_mode_pre_dispatch(key)
@@ -82,7 +97,7 @@ def without_context() -> Iterator[None]:
         torch.no_grad(),
         hidden_from_modes(),
         torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
+        without_autocast(),
     ):
         yield
 

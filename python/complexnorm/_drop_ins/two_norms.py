@@ -11,7 +11,7 @@ from .._core.checks import check_can_freeze, check_eps, check_layout
 from .._core.collectives import GroupHandle
 from .._core.input import Input, as_input, check_input, check_parts
 from .._core.packing import Tensors
-from .._core.torch_private import RealBatchNorm, call_is_only_forward
+from .._core.torch_private import RealBatchNorm, call_is_only_forward, under_onnx_export
 from .._layers.activation import call_activation
 from .._layers.base import widen_statistics
 from .._layers.tracking import batch_norm_spec
@@ -52,6 +52,8 @@ def _joint_state(re: Any, im: Any, buffers: tuple[str, ...] = ()) -> State | Non
     if not (settings and settings == settings_of(im)):
         return None
     if not (call_is_only_forward(re) and call_is_only_forward(im)):
+        return None
+    if not re.training and under_onnx_export():  # which has an operator for each real norm
         return None
     of_re, of_im, state = {**re._parameters, **re._buffers}, {**im._parameters, **im._buffers}, []
     for name in _PARAMETERS + buffers:

@@ -1,38 +1,56 @@
 """A layer's activation: applied by the kernels where they can stand in for it, and else called."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.call import Form, Spec, State
+from .._core.call import LAST, Form, Spec, State
 from .._core.input import Input, as_input, check_input
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
-from .._reference.forms import join_parts, split_parts
-from .._routes import inplace
+from .._reference.forms import in_memory_format, join_parts, split_parts
+from .._routes import inplace, mod_relu
 from .._routes.checked import checked_call
 from .base import ComplexNorm
+from .mod_relu import ModReLU
 
-Activation = nn.ReLU | nn.LeakyReLU | nn.PReLU
+Activation = nn.Module
 
 # A subclass can be fused too, unless it has a forward of its own.
 _FUSABLE = (nn.ReLU.forward, nn.LeakyReLU.forward, nn.PReLU.forward)
+_NOT_ELEMENTWISE = (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d, nn.GLU, nn.Linear)
 
 
 def check_activation(activation: object, channels: int, in_place: bool) -> None:
-    if getattr(type(activation), "forward", None) not in _FUSABLE:
+    if not isinstance(activation, nn.Module) or isinstance(activation, _NOT_ELEMENTWISE):
         raise TypeError(
-            f"activation must be None, nn.ReLU(), nn.LeakyReLU() or nn.PReLU(), got {activation!r}"
+            "activation must be None, an elementwise module such as nn.ReLU(), or a "
+            f"complexnorm.ModReLU(), got {activation!r}"
         )
-    if isinstance(activation, nn.PReLU):
-        if activation.num_parameters not in (1, channels):
+    if isinstance(activation, nn.PReLU | ModReLU):
+        is_prelu = isinstance(activation, nn.PReLU)
+        count = activation.num_parameters if is_prelu else activation.num_features
+        if count not in (1, channels):
             raise ValueError(
-                f"activation must have 1 or {channels} slopes, one for each complex channel, got "
-                f"{activation.num_parameters}"
+                f"activation must have 1 or {channels} {'slopes' if is_prelu else 'biases'}, one "
+                f"for each complex channel, got {count}"
             )
-    elif in_place and getattr(activation, "negative_slope", 0) == 0:
-        raise ValueError(inplace.WITH_RELU)
+    elif in_place and type(activation).forward in _FUSABLE:
+        if getattr(activation, "negative_slope", 0) == 0:
+            raise ValueError(inplace.WITH_RELU)
+
+
+def check_follows(activation: Activation, layout: str | None, channel_dim: int) -> None:
+    """A ModReLU gets the norm's channels, so its own settings must not name others."""
+    if isinstance(activation, ModReLU) and (
+        activation.layout not in (None, layout) or activation.channel_dim not in (1, channel_dim)
+    ):
+        raise ValueError(
+            f"activation must have the norm's layout={layout!r} and channel_dim={channel_dim}, or "
+            f"its defaults, got {activation!r}"
+        )
 
 
 class ActivatedNorm(ComplexNorm):
@@ -59,13 +77,35 @@ class ActivatedNorm(ComplexNorm):
         return self._compute(input, form, spec._replace(negative_slope=slope), state)
 
 
-def call_activation(activation: Callable[[Tensor], Tensor], input: Input, form: Form) -> Tensors:
+def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:
     """Call it on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
     output, form = check_input(input, form)
-    re, im = split_parts(output, form)
-    x = torch.stack((re, im), -1).movedim(form.channel_dim, 1)
+    if isinstance(activation, ModReLU):
+        return _call_mod_relu(activation, output, form)
+    is_complex = output[0].is_complex()
+    is_interleaved = is_complex or form.layout == LAST
+    if is_interleaved:
+        x = torch.view_as_real(output[0]) if is_complex else output[0]
+    else:
+        x = torch.stack(parts := split_parts(output, form), -1)
     # Unlike the kernels, torch's PReLU takes only input of its own dtype.
     dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
-    y = activation(x.to(dtype)).to(x.dtype).movedim(1, form.channel_dim)
-    pair = torch.empty_like(re).copy_(y[..., 0]), torch.empty_like(im).copy_(y[..., 1])
-    return join_parts(pair, output, form)
+    y = activation(x.movedim(form.channel_dim, 1).to(dtype))
+    y = y.to(x.dtype).movedim(1, form.channel_dim)
+    if y.shape != x.shape:
+        raise ValueError(f"activation must keep the shape {tuple(x.shape)}, got {tuple(y.shape)}")
+    if is_interleaved:
+        y = in_memory_format(y, x)
+        return (torch.view_as_complex(y) if is_complex else y,)
+    re, im = (torch.empty_like(part).copy_(y[..., k]) for k, part in enumerate(parts))
+    return join_parts((re, im), output, form)
+
+
+def _call_mod_relu(activation: ModReLU, input: Tensors, form: Form) -> Tensors:
+    if type(activation).forward is ModReLU.forward and call_is_only_forward(activation):
+        return mod_relu.run(input, form, activation.bias)
+    axes = form.channel_dim, activation.channel_dim
+    if input[0].is_complex():
+        return (activation(input[0].movedim(*axes)).movedim(*axes[::-1]),)
+    re, im = activation(tuple([part.movedim(*axes) for part in split_parts(input, form)]))
+    return join_parts((re.movedim(*axes[::-1]), im.movedim(*axes[::-1])), input, form)

@@ -14,7 +14,7 @@ from .._libraries.table import Kind
 from .._recompute import release
 from .._routes.normalize import normalize
 
-_Self = TypeVar("_Self", bound="ComplexNorm")
+_Self = TypeVar("_Self", bound="RealState")
 
 _WIDER = {
     torch.float16: torch.float32,
@@ -72,7 +72,45 @@ def assign(target: Tensor | None, value: Tensor | float) -> None:
     target.copy_(value)
 
 
-class ComplexNorm(nn.Module):
+def complex_values_error(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> str | None:
+    """Word the refusal of complex values for real state, of which torch would drop a part."""
+    for name in (*module._parameters, *module._buffers):
+        if isinstance(value := state_dict.get(prefix + name), Tensor) and value.is_complex():
+            return (
+                f"{prefix}{name} is complex in the checkpoint, but the state of a "
+                f"{type(module).__name__} is real. The norms in complexnorm.ops take complex "
+                "weights and biases."
+            )
+    return None
+
+
+class RealState(nn.Module):
+    """A layer whose state stays real when its model is cast to a complex dtype."""
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        """Keep real state real, the counter whole, and statistics in at least float32."""
+        statistics = list(self.buffers())
+
+        def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
+            new = fn(old)
+            dtype = dtype_rule(new.dtype)
+            return new if dtype == new.dtype else old.to(new.device, dtype)
+
+        def cast(old: Tensor) -> Tensor:
+            if old.is_complex():
+                real = torch.view_as_real(old.resolve_conj())
+                new = cast_real(real, statistics_dtype)
+                # Not a view of `old`, which would keep torch from swapping the two.
+                return old if new is real else torch.view_as_complex(new)
+            if not old.is_floating_point():
+                return cast_real(old, lambda _: old.dtype)
+            is_statistic = any(old is buffer for buffer in statistics)
+            return cast_real(old, statistics_dtype if is_statistic else real_dtype)
+
+        return super()._apply(cast, recurse)  # type: ignore[no-any-return]
+
+
+class ComplexNorm(RealState):
     """The base class of every layer and drop-in, for ``isinstance``. Do not subclass it."""
 
     _recomputes = False  # `convert` sets it
@@ -109,25 +147,3 @@ class ComplexNorm(nn.Module):
     def _describe(self) -> tuple[Spec, State]:
         """Say what the layer computes in its present mode, apart from an activation."""
         raise NotImplementedError
-
-    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        """Keep real state real, the counter whole, and statistics in at least float32."""
-        statistics = list(self.buffers())
-
-        def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
-            new = fn(old)
-            dtype = dtype_rule(new.dtype)
-            return new if dtype == new.dtype else old.to(new.device, dtype)
-
-        def cast(old: Tensor) -> Tensor:
-            if old.is_complex():
-                real = torch.view_as_real(old.resolve_conj())
-                new = cast_real(real, statistics_dtype)
-                # Not a view of `old`, which would keep torch from swapping the two.
-                return old if new is real else torch.view_as_complex(new)
-            if not old.is_floating_point():
-                return cast_real(old, lambda _: old.dtype)
-            is_statistic = any(old is buffer for buffer in statistics)
-            return cast_real(old, statistics_dtype if is_statistic else real_dtype)
-
-        return super()._apply(cast, recurse)  # type: ignore[no-any-return]

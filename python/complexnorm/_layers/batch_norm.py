@@ -35,8 +35,8 @@ class ComplexBatchNorm(ChannelNorm, TrackingNorm):
         whiten: If False, each part is normalised on its own, as by two real batch norms.
         layout: ``"last"`` for real ``(N, C, ..., 2)``, ``"halves"`` for real ``(N, 2C, ...)``.
         channel_dim: The channel axis of the complex shape.
-        activation: ``nn.ReLU()``, ``nn.LeakyReLU(s)`` or ``nn.PReLU()``, fused and applied to each
-            part.
+        activation: An elementwise module for each part, or a ``ModReLU``. ``nn.ReLU``,
+            ``nn.LeakyReLU`` and ``nn.PReLU`` are fused.
         inplace: Overwrite the input, and let backward work from the output.
         use_global_stats: Use the running statistics, and never update them, in training mode too.
         bias: If False, ``affine`` learns only the weight.
@@ -107,7 +107,9 @@ class ComplexBatchNorm(ChannelNorm, TrackingNorm):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def forward(self, input: Input) -> Any:
+    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
+        if imag is not None:
+            input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
         form = Form(check_layout(self.layout), self.channel_dim, self.num_features, self._ranks)

@@ -40,7 +40,9 @@ class GroupedNorm(ChannelNorm):
                 f"Expected more than 1 spatial element, got input of shape {tuple(input[0].shape)}"
             )
 
-    def forward(self, input: Input) -> Any:
+    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
+        if imag is not None:
+            input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
         parts, layout, ndim = check_parts(input, check_layout(self.layout))

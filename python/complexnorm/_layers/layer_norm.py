@@ -34,7 +34,9 @@ class RowNorm(NativeNorm):
         self.elementwise_affine = elementwise_affine
         self.layout = layout
 
-    def forward(self, input: Input) -> Any:
+    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
+        if imag is not None:
+            input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
         form = Form(check_layout(self.layout), -1, None, None, self.normalized_shape)

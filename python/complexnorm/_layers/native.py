@@ -11,8 +11,8 @@ from .._core.call import SPLIT, WHITEN, State, statistic_for
 from .._core.checks import check_eps, check_integer, check_layout
 from .._libraries.checkpoints import foreign_checkpoint_error
 from .._libraries.table import Kind
-from .activation import ActivatedNorm, Activation, check_activation
-from .base import ComplexNorm, assign, check_dtype, identity, real_dtype
+from .activation import ActivatedNorm, Activation, check_activation, check_follows
+from .base import ComplexNorm, assign, check_dtype, complex_values_error, identity, real_dtype
 
 
 class Options(NamedTuple):
@@ -81,7 +81,7 @@ class NativeNorm(ComplexNorm):
         own = {**self._parameters, **self._buffers}
         error = foreign_checkpoint_error(
             state, own, self._replaces, prefix, metadata.get("version")
-        )
+        ) or complex_values_error(self, state_dict, prefix)
         if error is None:
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         else:
@@ -110,6 +110,7 @@ class ChannelNorm(NativeNorm, ActivatedNorm):
         self._create_parameters((self._channels(),), learned, device, dtype)
         if (activation := options.activation) is not None:
             check_activation(activation, self._channels(), getattr(self, "inplace", False))
+            check_follows(activation, self.layout, self.channel_dim)
             if device is not None or dtype is not None:
                 activation.to(device=device, dtype=dtype and real_dtype(dtype))
         self.activation = activation

@@ -25,7 +25,9 @@ from .replays import NormReplay, StandIn
 
 # Beside those that torch tags as pointwise. A cast or a dropout may later return its input itself,
 # so a write to its result counts too.
-_ELEMENTWISE = {"complex", "leaky_relu", "_prelu_kernel", "gelu", "_to_copy", "native_dropout"}
+_ELEMENTWISE = {"complex", "leaky_relu", "gelu", "_to_copy", "native_dropout"}
+# A replay copies their second argument only when the next norm is called.
+_WITH_PARAMETER = {"_prelu_kernel", "_mod_relu"}
 
 
 @dataclass
@@ -108,10 +110,10 @@ class Audit(TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if name == "_unsafe_view":  # it gives a temporary, as in reshape, a new counter
             self._results.pop(_address(result), None)
-        elif not written and (name in _ELEMENTWISE or torch.Tag.pointwise in _tags(func)):
+        elif not written and (name in _ELEMENTWISE | _WITH_PARAMETER or torch.Tag.pointwise in _tags(func)):
             sources = filter(None, map(self._results.get, map(_address, tensors_in(args))))
             if norms := {norm for source in sources for norm in source.norms}:
-                if name == "_prelu_kernel":  # a replay copies the slope only at the next norm
+                if name in _WITH_PARAMETER:
                     self._inputs[_address(args[1])].append(_follow(args[1], norms))
                 for tensor in tensors_in(result):
                     if address := _address(tensor):

@@ -1,10 +1,11 @@
 """Finds from autograd's graph how a saved tensor can be computed again.
 
     norm -> views -> one activation -> views -> torch.complex -> views
+    norm -> views -> modReLU -> views
 
 Everything after the norm is optional. The norm's replay holds the version counter of its output,
-the node of `complex` holds its parts, and the last link is the saved tensor itself. So a write to
-any link is seen, even under no_grad. A second activation or a `stack` would hide a link.
+the nodes of `complex` and modReLU hold their inputs, and the last link is the saved tensor itself.
+So a write to any link is seen, even under no_grad. A second activation or a `stack` would hide one.
 """
 
 import weakref
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.torch_private import base_of, node_output_shape, prelu_kernel, version_of
+from .._routes.mod_relu import ModReLUFunction, forward_outside_autograd
 from .replays import NormReplay, OperationReplay, Replay, View
 
 Node = Any  # of autograd's graph. Each kind has attributes of its own.
@@ -29,23 +31,34 @@ class NotReplayableError(Exception):
     """The tensor stays saved."""
 
 
-def note(node: Node, replay: Replay) -> None:
-    """Record how to compute the node's outputs. Weakly, as a node lives as long as the loss."""
-    node.metadata[_NOTE] = weakref.ref(replay)
+def note(node: Node, index: int, replay: Replay) -> None:
+    """Record how to compute an output of the node. Weakly, as a node lives as long as the loss."""
+    node.metadata[f"{_NOTE}.{index}"] = weakref.ref(replay)
 
 
-def _noted(node: Node) -> Replay | None:
-    reference = node.metadata.get(_NOTE)
+def _noted(node: Node, index: int) -> Replay | None:
+    reference = node.metadata.get(f"{_NOTE}.{index}")
     return None if reference is None else reference()
 
 
-def read_saved(node: Node, name: str) -> Tensor:
+def is_mod_relu(node: Node) -> bool:
+    return getattr(node, "_forward_cls", None) is ModReLUFunction
+
+
+def slot_of(node: Node, name: str | int) -> Any:
+    """Return where autograd keeps a saved tensor. A Python Function numbers them."""
+    return node._raw_saved_tensors[name] if isinstance(name, int) else getattr(node, "_raw_saved_" + name)
+
+
+def read_saved(node: Node, name: str | int) -> Tensor:
     """Return a tensor that the node has saved, if reading it has no effect and gives its values."""
-    slot = getattr(node, "_raw_saved_" + name)
+    # A Python Function unpacks all of its tensors at once.
+    slots = node._raw_saved_tensors if isinstance(name, int) else [slot_of(node, name)]
     # A list of tensors has no hook to ask for. Unpacking by a hook could rerun a checkpoint.
-    if isinstance(slot, tuple) or slot.unpack_hook is not None:
+    if any(isinstance(slot, tuple) or slot.unpack_hook is not None for slot in slots):
         raise NotReplayableError
-    tensor: Tensor = getattr(node, "_saved_" + name)  # which raises if it has been written to
+    # This raises if the tensor has been written to.
+    tensor: Tensor = node.saved_tensors[name] if isinstance(name, int) else getattr(node, "_saved_" + name)
     if (
         type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_conj()
@@ -62,10 +75,10 @@ def replay_of(saved: Tensor, reader: Node) -> Replay:
     node = base.grad_fn
     if node is None or type(base) is not Tensor:
         raise NotReplayableError
-    replay = _noted(node)
+    replay = _noted(node, base.output_nr)
     if replay is None:
         replay = _new_replay(node, base, reader)
-        note(node, replay)
+        note(node, base.output_nr, replay)
     if not (replay.gives(base) and all(norm.input_is_intact() for norm in replay.norms())):
         raise NotReplayableError
     return replay
@@ -88,6 +101,13 @@ def _new_replay(node: Node, result: Tensor, reader: Node) -> Replay:
         if not any(type(base_of(part).grad_fn) is type(node) for part in parts):
             operands = [View(replay_of(p, node), base_of(p).output_nr, p) for p in parts]
             return OperationReplay(torch.complex, operands, result)
+    elif is_mod_relu(node) and version_of(result) == 0:
+        bias, *parts = [read_saved(node, k) for k in range(len(node._raw_saved_tensors))]
+        operands = [View(replay_of(p, node), base_of(p).output_nr, p) for p in parts]
+        if all(isinstance(operand.replay, NormReplay) for operand in operands):
+            forward = partial(forward_outside_autograd, node.form, bias.detach().clone())
+            index = result.output_nr
+            return OperationReplay(lambda *input: forward(*input)[index], operands, result)
     raise NotReplayableError
 
 
@@ -104,7 +124,7 @@ def _norm_before(node: Node) -> tuple[NormReplay, int, list[Node]]:
     while type(node).__name__ in _VIEWS and len(views) < _MOST_VIEWS:
         views.insert(0, node)
         node, index = node.next_functions[0]
-    if node is None or not isinstance(norm := _noted(node), NormReplay):
+    if node is None or not isinstance(norm := _noted(node, index), NormReplay):
         raise NotReplayableError
     return norm, index, views
 

@@ -1,5 +1,6 @@
 """What a norm does when it is called: it releases what the norms before it can recompute."""
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from .._core.torch_private import (
 from .._routes import normalize as routes
 from .._routes.checked import checked_call
 from .._routes.choice import is_watched, suits_kernels
-from .chains import Node, note, read_saved, replay_of
+from .chains import Node, is_mod_relu, note, read_saved, replay_of, slot_of
 from .replays import NormReplay, StandIn
 
 # Below this, the bookkeeping costs more time than the memory is worth.
@@ -88,22 +89,21 @@ def make_replayable(call: Call, result: Result) -> NormReplay | None:
     # The node has saved the statistics, so they own the replay for just as long as it keeps x.
     vars(result.statistics)["_complexnorm_replay"] = replay
     pending.add(weakref.ref(replay, pending.discard))
-    note(node, replay)
+    for index in range(len(result.output)):
+        note(node, index, replay)
     return replay
 
 
 def replaceable(tensors: Iterable[Tensor]) -> Iterator[tuple[Any, Tensor, StandIn]]:
     """Yield the slot, the value and a stand-in of each saved tensor that can be recomputed."""
     for node in _new_nodes_before(tensors):
+        found = []  # all are read before the caller replaces any
         for name in _names_saved_by(node):
-            try:
-                saved = read_saved(node, name)
-                if saved.grad_fn is None:
-                    continue
-                stand_in = StandIn(replay_of(saved, node), saved)
-            except Exception:  # also torch's own, for a tensor that is modified, freed or unusual
-                continue
-            yield getattr(node, "_raw_saved_" + name), saved, stand_in
+            # torch raises too, for a tensor that is modified, freed or unusual.
+            with contextlib.suppress(Exception):
+                if (saved := read_saved(node, name)).grad_fn is not None:
+                    found.append((slot_of(node, name), saved, StandIn(replay_of(saved, node), saved)))
+        yield from found
 
 
 def _new_nodes_before(tensors: Iterable[Tensor]) -> Iterator[Node]:
@@ -119,10 +119,10 @@ def _new_nodes_before(tensors: Iterable[Tensor]) -> Iterator[Node]:
             yield node
 
 
-def _names_saved_by(node: Node) -> list[str]:
-    """A Python Function's backward may do anything to its tensors, so those are left alone."""
+def _names_saved_by(node: Node) -> Sequence[str | int]:
+    """Another's Python Function may do anything to its tensors, so those are left alone."""
     if isinstance(node, BackwardCFunction):
-        return []
+        return range(1, len(node.needs_input_grad) - 1) if is_mod_relu(node) else ()  # type: ignore[attr-defined]
     if (names := _saved_names.get(type(node))) is None:
         slots = [name for name in dir(node) if name.startswith("_raw_saved_")]
         names = _saved_names[type(node)] = [name.removeprefix("_raw_saved_") for name in slots]

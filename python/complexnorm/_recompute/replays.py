@@ -18,7 +18,7 @@ class Replay:
     def __init__(self, originals: Tensors) -> None:
         self.readers = 0
         self._device = originals[0].device
-        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in originals]
+        self._storages = {t.output_nr: weakref.ref(t.untyped_storage()) for t in originals}
         self._version = version_of(originals[0])
         self._reads = 0
         self._results: dict[torch.cuda.Stream | None, Tensors] = {}
@@ -38,7 +38,7 @@ class Replay:
         storage = self.original_storage(tensor.output_nr)
         return storage is tensor.untyped_storage() and version_of(tensor) == self._version
 
-    def read(self) -> Tensors:
+    def read(self, index: int) -> Tensor:
         """Compute the results for the first reader on a stream, and drop them after the last."""
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         results = self._results.get(stream) or self._compute()
@@ -48,7 +48,7 @@ class Replay:
         else:
             self._reads = 0
             self._results.clear()
-        return results
+        return results[list(self._storages).index(index)]
 
 
 class NormReplay(Replay):
@@ -107,11 +107,11 @@ class View:
         return empty.set_(storage, *self._placement)
 
     def compute(self) -> Tensor:
-        return self.on(self.replay.read()[self.index].untyped_storage())
+        return self.on(self.replay.read(self.index).untyped_storage())
 
 
 class OperationReplay(Replay):
-    """Runs one of torch's operations on views of other replays' results."""
+    """Runs one operation on views of other replays' results."""
 
     def __init__(
         self, function: Callable[..., Tensor], operands: Sequence[View], original: Tensor

@@ -32,12 +32,12 @@ def flatten_rows(state: State, spec: Spec, row: tuple[int, ...]) -> State:
     """Flatten the parameters' axes of `row`: the first ones, or in a drop-in the last."""
     if spec.packings != NATIVE:
         return State(*[tuple([t.flatten(-len(row)) for t in each]) for each in state[:2]])
-    _check_shape("weight", state.weight, [(*row, 2, 2), (*row, 2), row], "normalized_shape")
-    _check_shape("bias", state.bias, [(*row, 2)], "normalized_shape")
+    check_shape("weight", state.weight, [(*row, 2, 2), (*row, 2), row], "normalized_shape")
+    check_shape("bias", state.bias, [(*row, 2)], "normalized_shape")
     return State(*[tuple([t.flatten(0, len(row) - 1) for t in each]) for each in state[:2]])
 
 
-def _check_shape(name: str, tensors: Tensors, shapes: list[tuple[int, ...]], source: str) -> None:
+def check_shape(name: str, tensors: Tensors, shapes: list[tuple[int, ...]], source: str) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, got {describe(tensor)}")
@@ -48,6 +48,19 @@ def _check_shape(name: str, tensors: Tensors, shapes: list[tuple[int, ...]], sou
                 f"{name} must have shape {' or '.join(map(str, shapes))} to match {source}, got "
                 f"{describe(tensor)}"
             )
+
+
+def check_beside(name: str, tensor: Tensor, device: torch.device) -> None:
+    """Check that a kernel could read the tensor beside an input on `device`."""
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {describe(tensor)}")
+    if is_distributed(tensor):
+        raise TypeError(
+            f"{name} must be an ordinary tensor, got a DTensor. Leave the layer out of tensor "
+            "parallelism, and under FSDP call it within the sharded model's forward."
+        )
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device} like the input, got {describe(tensor)}")
 
 
 def _check_state(call: Call) -> None:
@@ -63,19 +76,9 @@ def _check_state(call: Call) -> None:
     ]
     for name, tensors, packing, shapes in expectations:
         if tensors and packing == Packing.NATIVE:  # a drop-in has set its other shapes itself
-            _check_shape(name, tensors, shapes, "the input's channels")
+            check_shape(name, tensors, shapes, "the input's channels")
         for tensor in tensors:
-            if tensor.layout != torch.strided:
-                raise TypeError(f"{name} must be a dense tensor, got {describe(tensor)}")
-            if is_distributed(tensor):
-                raise TypeError(
-                    f"{name} must be an ordinary tensor, got a DTensor. Leave the layer out of "
-                    "tensor parallelism, and under FSDP call it within the sharded model's forward."
-                )
-            if tensor.device != device:
-                raise ValueError(
-                    f"{name} must be on {device} like the input, got {describe(tensor)}"
-                )
+            check_beside(name, tensor, device)
     if any(buffer.requires_grad for buffer in state.running_mean + state.running_cov):
         raise ValueError("running_mean and running_cov get no gradient, but one requires it")
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .._core.call import (
@@ -25,8 +26,10 @@ from .._core.checks import (
     check_integer,
     check_layout,
     check_normalized_shape,
+    describe,
 )
 from .._core.input import check_group_sizes, check_input
+from .._core.packing import Tensors
 from .normalize import normalize
 
 AnyForm = TypeVar("AnyForm", Tensor, tuple[Tensor, Tensor])
@@ -56,8 +59,8 @@ def complex_batch_norm(
         running_mean: Shape ``(C, 2)``. May be None in training.
         running_cov: Shape ``(C, 2, 2)``. May be None in training.
         weight: Shape ``(C, 2, 2)``, indexed ``[out, in]``, ``(C, 2)`` for a diagonal, or
-            ``(C,)`` for a real gain.
-        bias: Shape ``(C, 2)``.
+            ``(C,)`` for a real or a complex gain.
+        bias: Shape ``(C, 2)``, or complex of shape ``(C,)``.
         training: Use the batch's statistics, and update the running ones in place. Otherwise the
             running statistics are used as constants.
         momentum: The batch's share in that update, as a number or a 0-dim tensor.
@@ -84,7 +87,7 @@ def complex_batch_norm(
     update = Update(momentum) if training and tracks else None
     statistic = statistic_for(whiten, circular)
     spec = Spec(check_eps(eps), statistic, BATCH, 1, bool(training), update, inplace=inplace)
-    state = State(*map(present, (weight, bias, running_mean, running_cov)))
+    state = State(*_real_parameters(weight, bias), present(running_mean), present(running_cov))
     return normalize(input, form, *_with_slope(spec, state, negative_slope))  # type: ignore[return-value]
 
 
@@ -111,7 +114,7 @@ def complex_group_norm(
     members = check_groups(num_groups, channels_of(parts, found))
     check_group_sizes(parts, found.layout, num_groups)
     spec = Spec(check_eps(eps), statistic_for(whiten, circular), GROUP, max(members, 1))
-    state = State(present(weight), present(bias))
+    state = State(*_real_parameters(weight, bias))
     return normalize(input, form, *_with_slope(spec, state, negative_slope))  # type: ignore[return-value]
 
 
@@ -129,12 +132,13 @@ def complex_layer_norm(
     """Normalise over the last axes, whose complex shape P is ``normalized_shape``.
 
     ``weight`` has shape ``(*P, 2, 2)``, ``(*P, 2)`` or P, and ``bias`` has shape ``(*P, 2)``.
+    Either may also be complex, of shape P.
     ``layout="halves"`` splits the first axis of P. The other arguments are those of
     :func:`complex_batch_norm`.
     """
     form = Form(check_layout(layout), -1, row=check_normalized_shape(normalized_shape))
     spec = Spec(check_eps(eps), statistic_for(whiten, circular), ROWS)
-    return normalize(input, form, spec, State(present(weight), present(bias)))  # type: ignore[return-value]
+    return normalize(input, form, spec, State(*_real_parameters(weight, bias, form.row)))  # type: ignore[return-value]
 
 
 def complex_rms_norm(
@@ -150,7 +154,28 @@ def complex_rms_norm(
     The arguments are those of :func:`complex_layer_norm`.
     """
     form = Form(check_layout(layout), -1, row=check_normalized_shape(normalized_shape))
-    return normalize(input, form, Spec(check_eps(eps), RMS, ROWS), State(present(weight)))  # type: ignore[return-value]
+    state = State(*_real_parameters(weight, None, form.row))
+    return normalize(input, form, Spec(check_eps(eps), RMS, ROWS), state)  # type: ignore[return-value]
+
+
+def _real_parameters(
+    weight: Tensor | None, bias: Tensor | None, row: tuple[int, ...] | None = None
+) -> tuple[Tensors, Tensors]:
+    """Turn a complex weight into matrices, and a complex bias into vectors."""
+    if (z := _parts_if_complex("weight", weight, row)) is not None:
+        re, im = z.unbind(-1)
+        weight = torch.stack((re, -im, im, re), -1).unflatten(-1, (2, 2))
+    if (z := _parts_if_complex("bias", bias, row)) is not None:
+        bias = z
+    return present(weight), present(bias)
+
+
+def _parts_if_complex(name: str, value: object, row: tuple[int, ...] | None) -> Tensor | None:
+    if not (isinstance(value, Tensor) and value.is_complex()):
+        return None
+    if value.shape != row if row else value.ndim != 1:
+        raise ValueError(f"a complex {name} must have shape {row or '(C,)'}, got {describe(value)}")
+    return torch.view_as_real(value.resolve_conj())
 
 
 def _with_slope(spec: Spec, state: State, slope: Any) -> tuple[Spec, State]:

@@ -16,11 +16,12 @@ from .._core.torch_private import (
     is_traced,
     under_func_transform,
     under_mode,
+    under_onnx_export,
     unrecorded_no_grad,
 )
 from .._kernels import loader, ops
 from .._reference import layer as reference
-from .._reference import running
+from .._reference import inference, running
 from . import inplace, registered
 from .autograd import record
 from .checked import checked_call
@@ -79,7 +80,10 @@ def _in_place(call: Call) -> Result:
 
 
 def _by_reference(call: Call) -> Result:
-    spec, state, native = call.spec, call.state, call.unpacked()
+    spec, state = call.spec, call.state
+    if spec.update is None and spec.process_group is None and under_onnx_export():
+        return Result(inference.forward(call), torch.empty(0))
+    native = call.unpacked()
     is_dual = has_tangent(sum(state, call.input))
     if spec.process_group is not None and (is_dual or under_func_transform()):
         raise RuntimeError(

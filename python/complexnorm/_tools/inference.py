@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.call import BATCH, ROWS
+from .._core.call import ROWS
 from .._core.torch_private import call_is_only_forward
 from .._drop_ins.base import BaseDropIn
 from .._drop_ins.children import CHILD_CLASSES
 from .._drop_ins.two_norms import WithChildren
-from .._layers.base import ComplexNorm, statistics_dtype
+from .._layers.base import ComplexNorm
 from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
+from .._layers.mod_relu import ModReLU
+from .._reference.inference import whitening_for
 from .._routes.checked import flatten_rows
-from .inference_layers import Arithmetic, InferenceNorm, RealNorm
-from .inference_whitening import PerSampleWhitening, Whitening
+from .._rules.ruled import set_rule
+from .inference_layers import Arithmetic, InferenceNorm, PlainModReLU, RealNorm
 from .tree import replace_modules
 
 
@@ -28,7 +30,7 @@ def for_inference(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
-        if isinstance(module, ComplexNorm):
+        if isinstance(module, ComplexNorm | ModReLU):
             _check_nothing_is_lost(path or "the model", module)
     # deepcopy refuses a tensor with a graph, as old weight_norm and other libraries' norms leave.
     detached = {
@@ -38,6 +40,8 @@ def for_inference(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     duplicate = copy.deepcopy(model, detached).eval()
+    for module in duplicate.modules():
+        set_rule(module, None)
     with torch.no_grad():
         return replace_modules(duplicate, _in_torch_ops).eval()
 
@@ -48,6 +52,9 @@ def _check_nothing_is_lost(title: str, layer: Any) -> None:
 
 
 def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
+    if isinstance(layer, ModReLU):
+        plain = PlainModReLU(layer.bias, layer.channel_dim)
+        return InferenceNorm(Arithmetic(None, plain, layer.layout, layer.channel_dim), {})
     if not isinstance(layer, ComplexNorm):
         return None
     channel_dim, interface = _channel_dim(layer), _expected_shape(layer)
@@ -60,6 +67,8 @@ def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
         names = "_form", "_arguments", "_library", "complex_axis"
         interface |= {name: getattr(layer, name) for name in names}
     activation = getattr(layer, "activation", None)
+    if isinstance(activation, ModReLU):
+        activation = PlainModReLU(activation.bias, channel_dim)
     return InferenceNorm(Arithmetic(norms, activation, layout, channel_dim), interface)
 
 
@@ -91,13 +100,8 @@ def _whitening(layer: ComplexNorm, channel_dim: int) -> nn.Module:
     spec, stored = layer._describe()
     if spec.pooling == ROWS:
         stored = flatten_rows(stored, spec, layer.normalized_shape)  # type: ignore[arg-type]
-    state = stored.unpacked(spec)
-    tensors = state.running_cov + state.weight + state.bias
-    like = tensors[0].to(statistics_dtype(tensors[0].dtype)) if tensors else torch.empty(0)
-    if spec.pooling == BATCH:
-        return Whitening(spec, state, layer._channels(), like)
     first_axis = channel_dim if spec.pooling == ROWS else 1 - (_batched_ndim(layer) or 0)
-    return PerSampleWhitening(spec, state, layer._channels(), first_axis, like)
+    return whitening_for(spec, stored.unpacked(spec), layer._channels(), first_axis)
 
 
 def _real_norms(layer: WithChildren) -> tuple[nn.Module, nn.Module]:

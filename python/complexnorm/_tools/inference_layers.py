@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._core.call import Form
@@ -12,6 +13,7 @@ from .._core.checks import check_layout
 from .._core.input import check_input, check_ndim, check_parts, check_row
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
 from .._drop_ins.styles import bind, call_in_style
+from .._reference.mod_relu import along_axis, on_parts
 
 
 class RealNorm(RealBatchNorm):
@@ -30,12 +32,28 @@ class RealNorm(RealBatchNorm):
         return y.to(input.dtype)
 
 
+class PlainModReLU(nn.Module):
+    def __init__(self, bias: Tensor, channel_dim: int) -> None:
+        super().__init__()
+        self.bias = bias
+        # One bias suits any number of axes, so it asks for no channel axis.
+        self.is_shared, self.channel_dim = bias.numel() == 1, channel_dim
+
+    def forward(self, re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+        # Adding a float32 zero widens 16-bit parts, and leaves float64 as it is.
+        zero = torch.zeros_like(self.bias, dtype=torch.float32)
+        bias = self.bias + zero
+        if not self.is_shared:
+            bias, zero = along_axis(bias, re, self.channel_dim), zero[:1]
+        return on_parts(re + zero, im + zero, bias)
+
+
 class Arithmetic(nn.Module):
-    """A whitening or two real norms, and then the activation. TorchScript can compile it."""
+    """A whitening, two real norms or neither, and then the activation. TorchScript can compile it."""
 
     def __init__(
         self,
-        norms: nn.Module | tuple[nn.Module, nn.Module],
+        norms: nn.Module | tuple[nn.Module, nn.Module] | None,
         activation: Any,
         layout: str | None,
         channel_dim: int,
@@ -44,14 +62,22 @@ class Arithmetic(nn.Module):
         self.whitening = None if isinstance(norms, tuple) else norms
         children: Any = norms if isinstance(norms, tuple) else (None, None)
         self.re, self.im = children
-        self.activation, self.layout, self.channel_dim = activation, layout or "", channel_dim
+        is_mod_relu = isinstance(activation, PlainModReLU)
+        self.activation = None if is_mod_relu else activation
+        self.mod_relu = activation if is_mod_relu else None
+        self.layout, self.channel_dim = layout or "", channel_dim
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "mod_relu"):  # a default on the class would hide a child module
+            self.mod_relu = None
 
     def forward(self, input: Tensor) -> Tensor:
         return self.on_tensor(input, self.layout)
 
     def on_tensor(self, x: Tensor, layout: str) -> Tensor:
         if layout == "halves":
-            if self.whitening is not None and self.activation is None:
+            if self.whitening is not None and self.activation is None and self.mod_relu is None:
                 y: Tensor = self.whitening(x, self.channel_dim)
                 return y.to(x.dtype)
             re, im = x.chunk(2, self.channel_dim)
@@ -68,9 +94,15 @@ class Arithmetic(nn.Module):
         if self.whitening is not None:
             y_re, y_im = self.whitening(torch.cat([re, im], dim), dim).chunk(2, dim)
             y_re, y_im = y_re.clone(), y_im.clone()  # torch forbids writing to chunks
-        else:
+        elif self.re is not None:
             y_re, y_im = self.re(re), self.im(im)
-        return self._activate(y_re).to(re.dtype), self._activate(y_im).to(im.dtype)
+        else:
+            y_re, y_im = re, im
+        if self.mod_relu is not None:
+            y_re, y_im = self.mod_relu(y_re.to(re.dtype), y_im.to(re.dtype))
+        # The whitening may be in float64, for which ONNX Runtime has few activations.
+        y_re, y_im = self._activate(y_re.to(re.dtype)), self._activate(y_im.to(re.dtype))
+        return y_re.to(re.dtype), y_im.to(re.dtype)
 
     def _activate(self, y: Tensor) -> Tensor:
         if self.activation is None:
@@ -102,6 +134,8 @@ class InferenceNorm(nn.Module):
         vars(self).update(interface)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._form is None and len(args) == 2:
+            args = (args,)
         args = bind(self, args, kwargs)
         if self._form is None:
             return self._normalize(args[0], self.arithmetic.layout or None)
@@ -110,7 +144,7 @@ class InferenceNorm(nn.Module):
     def _normalize(self, input: Any, layout: str | None) -> Any:
         is_pair = isinstance(input, (tuple, list))
         first = input[0] if is_pair else input
-        if isinstance(first, Tensor) and not is_jit_tracing():
+        if isinstance(first, Tensor) and (is_dynamo_compiling() or not is_jit_tracing()):
             self._check((first, first) if is_pair else first, check_layout(layout))
             layout = None if first.is_complex() else layout
         if is_pair:

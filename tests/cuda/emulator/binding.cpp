@@ -182,6 +182,24 @@ void launch(const RowBackwardJob& job, const Device& device) {
   emulate(job, device, footprint);
 }
 
+void launch(const ModReluForwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add(job.geometry, job.output, Use::kOutput);
+  footprint.add(job.bias, Use::kInput);
+  emulate(job, device, footprint);
+}
+
+void launch(const ModReluBackwardJob& job, const Device& device) {
+  Footprint footprint(job.geometry.channels);
+  footprint.add(job.geometry, job.grad_output, Use::kInput);
+  footprint.add(job.geometry, job.input, Use::kInput);
+  footprint.add(job.geometry, job.grad_input, Use::kOutput);
+  footprint.add(job.bias, Use::kInput);
+  footprint.add(job.grad_bias, Use::kOutput);
+  emulate(job, device, footprint);
+}
+
 void launch(const UpdateJob& job, const Device&) {
   Footprint footprint(job.channels);
   footprint.add_records(job.statistics, Use::kInput, job.channels);
@@ -217,7 +235,7 @@ extern "C" [[gnu::visibility("default")]] const char* take_launches() {
 // What csrc/binding/cpu_module.cpp asks of the CPU backend.
 namespace complexnorm::cpu {
 
-const InstructionSet kBaseline{"baseline", nullptr, nullptr, nullptr, nullptr};
+const InstructionSet kBaseline{"baseline", nullptr, nullptr, nullptr, nullptr, nullptr};
 const InstructionSet& current_isa() { return kBaseline; }
 const InstructionSet& isa_at_most(const std::string&) { return kBaseline; }
 void set_isa(const InstructionSet&) {}

@@ -1,20 +1,51 @@
-"""The norms' arithmetic for `for_inference`. torch.fx traces through it, so it tests no tensor."""
+"""The norms' arithmetic for `for_inference` and ONNX. torch.fx traces it, so it tests no tensor."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.call import CIRCULAR, RMS, ROWS, SPLIT, WHITEN, Spec, State, moments_are_about_zero
-from .._reference.statistics import FLOAT64_FLOOR, inverse_root, running_whitening
+from .._core.call import BATCH, CIRCULAR, HALVES, RMS, ROWS, SPLIT, WHITEN, Call, Spec, State, channels_of, moments_are_about_zero
+from .._core.packing import Tensors
+from .._core.torch_private import paused_jit_trace
+from .forms import join_parts, split_parts
+from .mod_relu import along_axis
+from .statistics import FLOAT64_FLOOR, inverse_root, running_whitening
 
 _STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "circular"}
 
 
-def _spread(values: Tensor, x: Tensor, channel_dim: int) -> Tensor:
-    """One value for each channel, in the shape that broadcasts over `x`."""
-    later_axes = (-1 - channel_dim) if channel_dim < 0 else x.dim() - 1 - channel_dim
-    return values.reshape([-1] + [1] * later_axes)
+def whitening_for(spec: Spec, state: State, channels: int, first_axis: int) -> nn.Module:
+    """`state` is in native shapes. A per-sample norm pools the axes from `first_axis` on."""
+    tensors = state.running_cov + state.weight + state.bias
+    like = torch.empty(0)
+    if tensors:
+        like = tensors[0].new_empty(0, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
+    if spec.pooling == BATCH:
+        return Whitening(spec, state, channels, like)
+    return PerSampleWhitening(spec, state, channels, first_axis, like)
+
+
+def forward(call: Call) -> Tensors:
+    """Compute a call in as few operations as may be, for a graph that will never train."""
+    input, form, spec, _ = call
+    dim = form.channel_dim
+    # What depends on the state alone is to be a constant of the graph, or to be folded into one.
+    with torch.no_grad(), paused_jit_trace():
+        state, channels = call.state.unpacked(spec), int(channels_of(input, form))
+        whitening = whitening_for(spec, state, channels, dim if spec.pooling == ROWS else 1)
+        slope = state.slope[0].expand(channels).repeat(2) if state.slope else None
+    x = input[0] if form.layout == HALVES else torch.cat(split_parts(input, form), dim)
+    y = whitening.forward(x, dim).to(x.dtype)
+    if slope is not None:
+        y = torch.where(y < 0, y * along_axis(slope.to(y.dtype), y, dim), y)
+    elif spec.negative_slope is not None:
+        y = F.leaky_relu(y, spec.negative_slope) if spec.negative_slope else y.relu()
+    if form.layout == HALVES:
+        return (y,)
+    re, im = y.split(channels, dim)
+    return join_parts((re.clone(), im.clone()), input, form)  # torch forbids writing to splits
 
 
 def _weight_and_bias(state: State, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,12 +120,12 @@ class Whitening(nn.Module):
         if self.from_batch:
             centred = self._whitened(x, channel_dim)
         else:
-            centred = x - _spread(self.mean, x, channel_dim)
+            centred = x - along_axis(self.mean, x, channel_dim)
         if not self.has_state:
             return centred
         swapped = centred.index_select(channel_dim, self.swap)
-        mixed = swapped * _spread(self.other, x, channel_dim) + _spread(self.offset, x, channel_dim)
-        return centred * _spread(self.own, x, channel_dim) + mixed
+        mixed = swapped * along_axis(self.other, x, channel_dim) + along_axis(self.offset, x, channel_dim)
+        return centred * along_axis(self.own, x, channel_dim) + mixed
 
     def _whitened(self, x: Tensor, channel_dim: int) -> Tensor:
         moved = x.double().transpose(0, channel_dim)

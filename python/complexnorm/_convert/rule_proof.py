@@ -1,0 +1,281 @@
+"""Shows that a rule computes what a module does, on the example's inputs and on harder ones.
+
+Only copies are run. Where the module allows it they run in float64, so that rounding neither hides
+a small difference nor carries a value across the kink of a ReLU.
+"""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from .._core.containers import tensors_in
+from .._core.torch_private import is_compiled, version_of
+from .._rules import outline
+from .._rules.ruled import Orders, Proof, Rule, has_hooks_inside, own_class, set_rule
+from .._rules.shipped import LEAST_MODULUS, any_mod_relu
+from .inputs import Arguments, Inputs
+from .proof import CannotRun, Mismatch, Observations, isolation
+from .recognition import Refusal
+
+# Of the largest value. Even in float64 a module may round some steps to float32.
+_TOLERANCES = {torch.float64: 2e-5, torch.float32: 1e-3}
+_TOLERANCE_OF_16_BITS = 5e-2
+_SCALES = (1e-6, 1e-3, 1e3)  # for eps, and for clamps
+
+
+def check_can_have_rule(module: nn.Module, inputs: Inputs | None) -> Inputs:
+    if has_hooks_inside(module):
+        raise Refusal("a module inside it has hooks, which a rule would not run")
+    if "forward" in vars(module) or is_compiled(module):
+        raise Refusal("its forward was replaced or compiled")
+    if any("parametrizations" in member._modules for member in module.modules()):
+        raise Refusal("it has parametrisations")
+    if inputs is None:
+        raise Refusal("the example does not call it")
+    if inputs.objection:
+        raise Refusal(inputs.objection)
+    return inputs
+
+
+def prove(module: nn.Module, rule: Rule, inputs: Inputs) -> Proof:
+    """Return the proof, or raise the Refusal of the first trial that fails."""
+    calls = {}
+    for kind, arguments in inputs.calls.items():
+        with isolation(tensors_in(arguments)):
+            if rule is any_mod_relu:
+                arguments = arguments.map(_away_from_zero)
+            calls[kind] = _compare_forms(module, rule, arguments)
+            _compare_values(module, rule, arguments)
+    return Proof(rule, outline.of_module(module), calls)
+
+
+def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return own_class(module).forward(module, *args, **kwargs)
+
+
+def copy_of(module: nn.Module, is_wide: bool = False) -> nn.Module:
+    """Copy it without hooks, graphs or a rule, and with gradients for all parameters."""
+    copies: dict[int, Any] = {}
+    for member in module.modules():
+        for name, value in {**vars(member), **outline.attributes_of(member)}.items():
+            if isinstance(value, Tensor):
+                data = (_widened(value) if is_wide else value).detach().clone()
+                is_learned = isinstance(value, nn.Parameter)
+                copies[id(value)] = nn.Parameter(data, _is_float(data)) if is_learned else data
+            elif name.endswith("_hooks") and isinstance(value, dict):
+                copies[id(value)] = type(value)()
+    duplicate = copy.deepcopy(module, copies)
+    set_rule(duplicate, None)
+    return duplicate
+
+
+def _is_float(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float64)) if _is_float(x) else x
+
+
+def noise_like(x: Tensor, scale: float = 1) -> Tensor:
+    """Draw correlated parts with a mean. A mask or an index stays as it is."""
+    if not _is_float(x):
+        return x
+    u, v = torch.randn(2, *x.shape, dtype=torch.float64)
+    noise = torch.complex(u + 0.5, 0.5 * u + v - 0.25) if x.is_complex() else u + 0.5
+    return torch.empty_like(x).copy_(scale * noise)
+
+
+def _away_from_zero(z: Tensor) -> Tensor:
+    """Near zero, other libraries' modReLUs have arbitrary phases."""
+    return torch.where(z.abs() < 10 * LEAST_MODULUS, noise_like(z), z)
+
+
+def _attempt(function: Rule, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Refusal:
+        raise
+    except Exception as error:
+        culprit = "it" if function is own_forward else "the rule"
+        raise CannotRun(f"{culprit} fails on a probe: {type(error).__name__}: {error}") from None
+
+
+def _compare_forms(module: nn.Module, rule: Rule, arguments: Arguments) -> Orders:
+    """Compare one forward as the example ran it, and return how the module lays out its output."""
+
+    def run(function: Rule) -> tuple[Observations, Any, list[Any]]:
+        duplicate, given = copy_of(module), arguments.map(Tensor.clone)
+        torch.default_generator.manual_seed(0)
+        with torch.no_grad():
+            leaves, structure = tree_flatten(function(duplicate, *given.args, **given.kwargs))
+        inputs = {x.untyped_storage().data_ptr() for x in tensors_in(given)}
+        forms = [
+            (y.dtype, y.shape, y.untyped_storage().data_ptr() in inputs) if isinstance(y, Tensor) else y
+            for y in leaves
+        ]
+        writes = [version_of(x) for x in tensors_in(given)]
+        return {f"output {k}": y for k, y in enumerate(tensors_in(leaves))}, (structure, forms, writes), leaves
+
+    found, found_form, _ = _attempt(rule, partial(run, rule))
+    expected, form, leaves = _attempt(own_forward, partial(run, own_forward))
+    if found_form != form:
+        raise Mismatch("the rule's output has another type, dtype or shape, or it works in place")
+    # Only a coarse check, which spares most rules that do not fit the other trials.
+    with contextlib.suppress(CannotRun):
+        nudged = arguments.map(_nudged)
+        _check_agreement(expected, found, lambda: _outputs(module, nudged), "the example", 0.1)
+    return [outline.order_of(y) if isinstance(y, Tensor) else None for y in leaves]
+
+
+def _outputs(module: nn.Module, arguments: Arguments, function: Rule = own_forward) -> Observations:
+    given = arguments.map(Tensor.clone)
+    with torch.no_grad():
+        output = _attempt(function, lambda: function(copy_of(module, _is_wide(given)), *given.args, **given.kwargs))
+    return {f"output {k}": y for k, y in enumerate(tensors_in(output))}
+
+
+def _is_wide(arguments: Arguments) -> bool:
+    return any(x.dtype.to_real() == torch.float64 for x in tensors_in(arguments) if _is_float(x))
+
+
+def _runs(module: nn.Module, rule: Rule, arguments: Arguments) -> bool:
+    with contextlib.suppress(CannotRun):
+        return bool(_outputs(module, arguments, rule) and _outputs(module, arguments))
+    return False
+
+
+def _compare_values(module: nn.Module, rule: Rule, arguments: Arguments) -> None:
+    if _runs(module, rule, wide := arguments.map(_widened)):
+        arguments = wide
+    for number, (title, trial) in enumerate(_trials(module, rule, arguments)):
+        if rule is any_mod_relu:
+            trial = trial.map(_away_from_zero)
+        # Each change of the state is followed by its opposite, so that a bias gets both signs.
+        perturbed = _perturbed(copy_of(module, _is_wide(trial)), number // 2, (-1) ** number)
+        expected, found = (_observe(perturbed, each, trial) for each in (own_forward, rule))
+        dtypes = [x.dtype.to_real() for x in tensors_in(trial) if _is_float(x)]
+        tolerance = max([_TOLERANCES.get(dtype, _TOLERANCE_OF_16_BITS) for dtype in dtypes], default=1e-3)
+        again = partial(_observe, perturbed, own_forward, trial.map(_nudged))
+        _check_agreement(expected, found, again, f"{title}, with other parameters", tolerance)
+
+
+def _trials(module: nn.Module, rule: Rule, arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
+    small = _resized(module, rule, arguments, lambda axis: 7 + axis)
+    yield "another size", small.map(noise_like)
+    yield "another size", small.map(noise_like)
+    yield "the example", arguments
+    yield "a small size", _resized(module, rule, small, lambda axis: 1 + axis).map(noise_like)
+    for scale in _SCALES:
+        yield f"values near {scale:g}", small.map(partial(noise_like, scale=scale))
+    yield "zeros", small.map(lambda x: noise_like(x, 0))
+    yield "some zeros", small.map(lambda x: noise_like(x) * (torch.rand(x.shape) < 0.5).to(x.device))
+
+
+def _resized(
+    module: nn.Module, rule: Rule, arguments: Arguments, size_of: Callable[[int], int]
+) -> Arguments:
+    """Give each axis another size, if both the module and the rule take that."""
+    for axis in range(max((x.ndim for x in tensors_in(arguments)), default=0)):
+        old = next(x.shape[axis] for x in tensors_in(arguments) if x.ndim > axis)
+
+        def resize(x: Tensor, axis: int = axis, old: int = old) -> Tensor:
+            if x.ndim <= axis or x.shape[axis] != old or old == 0:
+                return x
+            return x.index_select(axis, torch.arange(size_of(axis), device=x.device) % old)
+
+        if _runs(module, rule, resized := arguments.map(resize)):
+            arguments = resized
+    return arguments
+
+
+@torch.no_grad()
+def _perturbed(module: nn.Module, seed: int, sign: int) -> nn.Module:
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in filter(_is_float, (*module.parameters(), *module.buffers())):
+        if isinstance(tensor, nn.Parameter) or not tensor.any():
+            noise = torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator)
+            tensor += sign * 0.5 * noise.to(tensor.device)
+        else:  # it may be a covariance, which has to stay one
+            tensor *= 1.3**sign
+    return module
+
+
+def _observe(module: nn.Module, function: Rule, arguments: Arguments) -> Observations:
+    """Everything that a training step and then an eval step give or change."""
+
+    def step(mode: str) -> Observations:
+        duplicate.train(mode == "training")
+        leaves = arguments.map(lambda x: x.detach().requires_grad_(_is_float(x)))
+        given, before = leaves.map(Tensor.clone), _records(duplicate)
+        torch.default_generator.manual_seed(0)
+        outputs = tensors_in(function(duplicate, *given.args, **given.kwargs))
+        if function is own_forward and _records(duplicate) != before:
+            raise Refusal("it records something in forward")
+        seen = {f"output {k}": y.detach() for k, y in enumerate(outputs)}
+        wanted = {f"input {k}": x for k, x in enumerate(tensors_in(leaves))}
+        wanted |= dict(duplicate.named_parameters())
+        wanted = {name: tensor for name, tensor in wanted.items() if tensor.requires_grad}
+        torch.default_generator.manual_seed(1)
+        terms = [(y * noise_like(y.detach())).real.sum() for y in outputs if _is_float(y)]
+        loss = sum(terms, torch.zeros((), requires_grad=True))
+        gradients = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
+        seen |= {f"gradient of {name}": g for name, g in zip(wanted, gradients, strict=True)}
+        for name, tensor in (*duplicate.named_buffers(), *duplicate.named_parameters()):
+            seen[name] = tensor.detach().clone()
+        for member in duplicate.modules():  # some leave this step's graph on their buffers
+            member._buffers.update({k: b.detach() for k, b in member._buffers.items() if b is not None})
+        return {f"{name} in {mode}": value for name, value in seen.items()}
+
+    duplicate = copy_of(module)
+    return _attempt(function, lambda: step("training") | step("eval"))  # type: ignore[no-any-return]
+
+
+def _records(module: nn.Module) -> list[Any]:
+    """Describe where a forward could leave something, apart from parameters and buffers."""
+    places = []
+    for member in module.modules():
+        kind, state = type(member), {**member._parameters, **member._buffers}
+        own = {k: v for k, v in outline.attributes_of(member).items() if k not in state}
+        places += [own, dict(vars(kind))]
+        if inspect.isfunction(forward := inspect.unwrap(kind.forward)):
+            places += map(dict, inspect.getclosurevars(forward)[:2])
+    return [outline.of_setting(place, lambda t: (id(t), version_of(t))) for place in places]
+
+
+def _nudged(x: Tensor) -> Tensor:
+    """Change it by about one rounding of float32."""
+    return x * (1 + 2e-7 * torch.randn(x.shape, dtype=torch.float64)).to(x) if _is_float(x) else x
+
+
+def _check_agreement(
+    expected: Observations,
+    found: Observations,
+    nudged: Callable[[], Observations],
+    title: str,
+    tolerance: float,
+) -> None:
+    """Allow for what rounding does to the module itself. Where that gives NaN, anything will do."""
+
+    def largest(values: Tensor, where: Tensor) -> float:
+        return float(values[where].abs().max()) if where.any() else 0.0
+
+    again = None
+    for label, value in expected.items():
+        if label not in found or found[label].shape != value.shape:
+            raise Mismatch(f"the rule's {label} has another shape on {title}")
+        value, counts = _widened(value * 1.0), value.isfinite()
+        error = largest(found[label] * 1.0 - value, counts)
+        allowed = tolerance * largest(value, counts) + 1e-12
+        if not error <= allowed:
+            again = again or nudged()
+            allowed += 10 * largest(again[label] * 1.0 - value, counts & again[label].isfinite())
+        if not error <= allowed:
+            raise Mismatch(f"the rule's {label} differs on {title}")
