@@ -1,7 +1,6 @@
-"""What `convert` gains on a whole model, asteroid's DCUNet: `make bench-conversion`."""
+"""What `convert` gains on whole models: `make bench-conversion`."""
 
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 import complexnorm as cn
 
 from .allocations import alive_after, allocations_of
+from .models import MODELS
 from .report import markdown
 from .timing import Step, measure
 
@@ -18,24 +18,19 @@ def _step(model: nn.Module, x: Tensor) -> Step:
     return lambda: torch.autograd.grad(model(x).abs().mean(), parameters, allow_unused=True)
 
 
-def rows(name: str, original: nn.Module, x: Tensor, seconds: float) -> Iterator[list[str]]:
-    variants = {
-        "as it was": original,
-        "`convert`": cn.convert(copy.deepcopy(original)),
-        "`convert` with `example`": cn.convert(copy.deepcopy(original), example=(x,)),
-    }
-    steps = {key: _step(model, x) for key, model in variants.items()}
-    timings = measure(steps, seconds)
-    for key, model in variants.items():
-        sizes = alive_after(model, x), allocations_of(steps[key]).peak
-        milliseconds = f"{1e3 * timings[key].median:.0f}"
-        yield [f"{name}, {key}", *(f"{size / 2**20:.1f}" for size in sizes), milliseconds]
+def row(original: nn.Module, x: Tensor, seconds: float) -> list[str]:
+    """Each cell has the model as it was, after `convert`, and after `convert` with an example."""
+    models = [original, *(cn.convert(copy.deepcopy(original), example=e) for e in (None, (x,)))]
+    steps = [_step(model, x) for model in models]
+    first, *rest = measure({str(k): step for k, step in enumerate(steps)}, seconds).values()
+    return [
+        " / ".join(f"{timing.median / first.median:.2f}" for timing in (first, *rest)),
+        " / ".join(f"{alive_after(model, x) / 2**20:.1f}" for model in models),
+        " / ".join(f"{allocations_of(step).peak / 2**20:.1f}" for step in steps),
+    ]
 
 
 if __name__ == "__main__":
-    from asteroid.models import DCUNet
-
     torch.manual_seed(0)
-    dcunet = DCUNet("DCUNet-10", fix_length_mode="pad")
-    table = rows("DCUNet-10", dcunet, torch.randn(2, 1, 16_000), seconds=30)
-    print(markdown(["Model", "Alive after forward, MiB", "Peak, MiB", "Step, ms"], table))
+    table = [[name, *row(*build(), seconds=30)] for name, build in MODELS.items()]
+    print(markdown(["Model", "Time of a step", "Alive after forward, MiB", "Peak, MiB"], table))

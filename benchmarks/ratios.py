@@ -1,4 +1,4 @@
-"""Single ratios beside the table: fused activations, drop-ins, scaling and a whole network."""
+"""Single ratios beside the table: activations, drop-ins, scaling and a whole network."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -41,6 +41,21 @@ def fused_activation(device: torch.device, seconds: float) -> Ratios:
     }
     for name, ratio in _over_first(steps, seconds).items():
         yield f"medium: step with fused {name} / without", ratio
+
+
+def activations(device: torch.device, seconds: float) -> Ratios:
+    from torchcvnn.nn import CGELU
+
+    x, g = MEDIUM.sample(device), MEDIUM.sample(device)
+    mod_relu = contenders.Contender(cn.ModReLU(MEDIUM.channels, -0.5), "complex")
+    steps = {"floor": contenders.floor(x, g), "ours": mod_relu.step(x, g)}
+    yield "medium: step of modReLU / floor", _over_first(steps, seconds)["ours"]
+    gelu = cn.convert(CGELU(), example=(torch.complex(*x),))
+    steps = {
+        "real": contenders.Contender(nn.GELU(), "halves").step(x, g),
+        "ours": contenders.Contender(gelu, "complex").step(x, g),
+    }
+    yield "medium: step of a converted GELU / real", _over_first(steps, seconds)["ours"]
 
 
 def drop_ins(device: torch.device, seconds: float) -> Ratios:
@@ -98,6 +113,7 @@ def whole_encoder(device: torch.device, seconds: float) -> Ratios:
 
 ALL: tuple[Callable[[torch.device, float], Ratios], ...] = (
     fused_activation,
+    activations,
     drop_ins,
     size_scaling,
     thread_scaling,

@@ -15,11 +15,6 @@ from tests.support.watchers import needs_torchscript
 Z = oracle.sample((4, 3, 5))
 
 
-class Clipped(nn.LeakyReLU):
-    def forward(self, x):
-        return super().forward(x).clamp_max(6)
-
-
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
@@ -34,10 +29,11 @@ class Clipped(nn.LeakyReLU):
         ("dtype", torch.int32, TypeError),
         ("layout", "interleaved", ValueError),
         ("channel_dim", None, TypeError),
-        ("activation", nn.GELU(), TypeError),
+        ("activation", nn.Softmax(1), TypeError),
         ("activation", nn.ReLU, TypeError),
         ("activation", "relu", TypeError),
-        ("activation", Clipped(), TypeError),
+        ("activation", cn.ModReLU(6), ValueError),
+        ("activation", cn.ModReLU(3, channel_dim=2), ValueError),
         ("activation", nn.PReLU(6), ValueError),
     ],
     ids=str,
@@ -89,7 +85,7 @@ def test_layer_refuses_bad_input_and_keeps_its_state(x, options, message, backen
         ("running_cov", torch.zeros(3, 2)),
         ("weight", torch.ones(2)),
         ("weight", torch.ones(3, 2, 2, dtype=torch.int64)),
-        ("bias", torch.zeros(3, dtype=torch.complex64)),
+        ("bias", torch.zeros(3, 2, dtype=torch.complex64)),
         ("bias", torch.zeros(3, 2, device="meta")),
         ("bias", torch.zeros(3, 2).to_sparse()),
         ("momentum", None),

@@ -36,6 +36,8 @@ SIGNATURES = {
         "layout=None"
     ),
     "ComplexNorm": "*args, **kwargs",
+    "ModReLU": "num_features=1, init=0.0, device=None, dtype=None, *, layout=None, channel_dim=1",
+    "ops.mod_relu": "input, bias, *, layout=None, channel_dim=1",
     "SyncComplexBatchNorm": (
         "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
         "device=None, dtype=None, *, process_group=None, **options"
@@ -43,7 +45,7 @@ SIGNATURES = {
     "build_info": "",
     "compat.drop_in": "name, *args, **kwargs",
     "compat.names": "",
-    "convert": "model, *, strict=False, example=None, verbose=False, recompute=True",
+    "convert": "model, *, strict=False, example=None, verbose=False, recompute=True, rules=None",
     "for_inference": "model",
     "convert_sync_batchnorm": "model, process_group=None",
     "ops.complex_batch_norm": (

@@ -12,6 +12,8 @@ from torch import nn
 
 import complexnorm as cn
 from benchmarks.allocations import alive_after
+from complexnorm._rules import ruled
+from complexnorm._rules.shipped import SHIPPED
 from tests.drop_ins.originals import assert_same_function, original
 from tests.support import oracle
 
@@ -29,6 +31,7 @@ PICKLED_NAMES = {
     "complexnorm.ComplexInstanceNorm3d",
     "complexnorm.ComplexLayerNorm",
     "complexnorm.ComplexRMSNorm",
+    "complexnorm.ModReLU",
     "complexnorm.SyncComplexBatchNorm",
     "complexnorm._collectives.GroupHandle",
     "complexnorm._sync_conversion.AnyRankBatchNorm",
@@ -41,6 +44,7 @@ PICKLED_NAMES = {
     "complexnorm.compat._GroupNormDropIn",
     "complexnorm.compat._InferenceArithmetic",
     "complexnorm.compat._InferenceBatchNorm",
+    "complexnorm.compat._InferenceModReLU",
     "complexnorm.compat._InferenceNorm",
     "complexnorm.compat._InferencePerSampleWhitening",
     "complexnorm.compat._InferenceWhitening",
@@ -50,7 +54,9 @@ PICKLED_NAMES = {
     "complexnorm.compat._SplitDropIn",
     "complexnorm.compat._TwoNormsDropIn",
     "complexnorm.compat._WeakModule",
+    "complexnorm.compat._load_proof",
     "complexnorm.compat._new_fused_activation",
+    "complexnorm.compat._new_ruled",
 }
 
 
@@ -125,7 +131,14 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
 
 @pytest.mark.parametrize(
     ("file", "count"),
-    [("every_name", 13), ("converted", 5), ("fused", 4), ("fused_chains", 7), ("per_sample", 20)],
+    [
+        ("every_name", 13),
+        ("converted", 5),
+        ("fused", 4),
+        ("fused_chains", 7),
+        ("per_sample", 20),
+        ("rules", 22),
+    ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
     entries = load(f"format2_{file}.pt")
@@ -135,6 +148,13 @@ def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, cou
             output = entry["module"].train(mode == "training")(*copy.deepcopy(entry["inputs"]))
             torch.testing.assert_close(output, entry[f"{mode}_output"])
         torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
+
+
+def test_pickles_keep_every_shipped_rule_in_use():
+    modules = [(entry["module"], entry["inputs"]) for entry in load("format2_rules.pt").values()]
+    assert {ruled.rule_of(m) for m, inputs in modules if ruled._by_rule(m, inputs, {})} == {
+        *SHIPPED
+    }
 
 
 def test_pickles_of_fused_models_compute_what_is_written_and_recompute():

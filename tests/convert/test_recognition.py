@@ -98,9 +98,11 @@ def test_table_says_what_became_of_each_layer(capsys):
         "0 (Dccrn) dccrn swapped; recomputes, but that gains nothing on the example",
         "2 (ComplexBatchNorm) complexnorm ours already; does not recompute, because it works in "
         "place",
-        "4 (Dccrn) se_dcunet? left alone, because its hooks would be lost",
+        "4 (Dccrn) se_dcunet? left alone, because its hooks would be lost. Nearest: "
+        "ComplexBatchNorm, which was not compared with it",
     ]
     assert rows[3].startswith("5 (Sequential) two real norms? left alone, because")
+    assert rows[4:] == ["In all: 1 swapped, 1 ours already, 2 left alone"]
 
 
 def test_newly_recognised_look_alike_passes_strict_and_is_logged(caplog):

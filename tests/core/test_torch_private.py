@@ -47,6 +47,23 @@ def test_jit_tracing_is_detected():
     assert seen == [False, True]
 
 
+@needs_torchscript
+def test_a_paused_trace_records_a_constant():
+    def add_sine(x):
+        with private.paused_jit_trace():
+            sine = torch.ones(1).sin()
+        return x + sine
+
+    graph = str(torch.jit.trace(add_sine, torch.ones(1)).graph)
+    assert "aten::add" in graph
+    assert "aten::sin" not in graph
+
+
+def test_autocast_can_be_turned_off_for_all_devices():
+    with torch.autocast("cpu"), private.without_autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
 def test_modes_count_as_watching_unless_hidden_from_but_the_default_device_does_not(mode):
     with torch.device("cpu"):

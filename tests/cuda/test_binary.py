@@ -11,7 +11,15 @@ from tests.support.processes import run_python
 
 from .machine_code import cuobjdump
 
-OPS = ("batch_norm", "batch_norm_backward", "_forward", "_backward", "_update")
+OPS = (
+    "batch_norm",
+    "batch_norm_backward",
+    "_forward",
+    "_backward",
+    "_update",
+    "_mod_relu",
+    "_mod_relu_backward",
+)
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ PASSES = {
     "fused_forward_kernel": (True, True),
     "fused_backward_kernel": (True, True),
     "rows_parameters_kernel": (True, False),
+    "mod_relu_forward_kernel": (False, True),
+    "mod_relu_backward_kernel": (False, True),  # it sums in the loop that stores
 }
 # The kernels that hold their samples in registers, with the number of tensors that they read.
 HELD = {"rows_forward_kernel": 1, "rows_backward_kernel": 2}
@@ -92,8 +94,8 @@ def test_registers_and_shared_memory_allow_half_occupancy(kernels, architecture)
         registers = -(-kernel.resources["REG"] // 8) * 8
         by_registers = REGISTERS // (registers * BLOCK)
         by_shared_memory = SHARED_BYTES[architecture] // (kernel.resources["SHARED"] + 1024)
-        # The float64 algebra would rather not spill.
-        has_algebra = kernel.name.startswith(("finish_", "fused_", "rows_"))
+        # The float64 algebra and modReLU's division would rather not spill.
+        has_algebra = kernel.name.startswith(("finish_", "fused_", "rows_", "mod_relu_"))
         least = 1 / 4 if has_algebra else 1 / 2
         assert min(by_registers, by_shared_memory) * BLOCK >= least * THREADS, kernel.name
 
@@ -102,7 +104,8 @@ def test_hot_loops_store_128_bits_and_neither_divide_nor_wait_for_other_warps(pa
     for kernel, loops in passes:
         _, stores = PASSES[kernel.template]
         assert any(count(loop, "STG.E.128") for loop in loops) == stores, kernel.name
-        assert not any(count(loop, "MUFU", "BAR") for loop in loops), kernel.name
+        slow = ("BAR",) if kernel.name.startswith("mod_relu_") else ("MUFU", "BAR")
+        assert not any(count(loop, *slow) for loop in loops), kernel.name
 
 
 def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
@@ -155,7 +158,7 @@ def test_whole_rounds_of_moments_are_short_and_have_no_branch(order, stored, mos
 def test_applying_to_narrower_data_needs_no_float64(passes):
     for kernel, loops in passes:
         for loop in loops:
-            if count(loop, "STG.E.128"):
+            if count(loop, "STG.E.128") and kernel.template != "mod_relu_backward_kernel":
                 assert bool(count(loop, *FLOAT64)) == ("double" in kernel.name), kernel.name
 
 

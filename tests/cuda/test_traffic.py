@@ -11,7 +11,7 @@ import torch
 import complexnorm as cn
 from complexnorm._core.call import Call, Form
 from complexnorm._kernels import loader, ops
-from tests.support import binding, oracle
+from tests.support import binding, mod_relu, oracle
 from tests.support.forms import as_leaf, map_parts, parts_of, to_form
 from tests.support.per_sample import Norm
 
@@ -71,6 +71,17 @@ def test_replay_reads_and_writes_the_samples_once(build):
     assert torch.equal(again, y)
     assert 2 <= tensor_sizes(launches, shape, torch.float32) <= 1.05 * 2
     assert len(launches) <= 2
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_mod_relu_makes_one_pass_each_way(name, is_shared):
+    z = as_leaf(oracle.sample(shape := SHAPES[name]))
+    y, forward = launches_of(lambda: cn.ModReLU(1 if is_shared else shape[1])(z))
+    _, backward = launches_of(lambda: y.backward(z.detach()))
+    for launches, (count, passes) in ((forward, (1, 2)), (backward, (2, 3))):
+        assert len(launches) == count
+        assert passes <= tensor_sizes(launches, shape, torch.float32) <= 1.05 * passes
 
 
 def test_input_gradient_with_global_statistics_does_not_read_the_input_again():
@@ -209,6 +220,17 @@ def last_launch_of_each_kernel(scalars):
                 norm.check(x, x, form, dtype)
             for shape in [(3, 2, 64), (20, 16), (2, 1, 16384), (20, 8, 2)]:
                 test_paths.check_shifted(shape, form, dtype, "cpu", scalars)
+            for shape in [(3, 2, 64), (20, 16), (20, 8, 2)]:
+                x = map_parts(
+                    partial(test_paths.shifted, scalars=scalars), sample(shape, "cpu", form, dtype)
+                )
+                mod_relu.check(
+                    x,
+                    x,
+                    mod_relu.biases(shape[1], dtype=torch.promote_types(dtype, torch.float32)),
+                    form,
+                    dtype,
+                )
 
     return {launch.kernel: launch for launch in launches_of(run)[1]}
 
@@ -220,7 +242,9 @@ def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
         aligned, misaligned = all_aligned[kernel], all_misaligned[kernel]
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel
-        if "backward_kernel" in kernel or "rows_forward" in kernel:  # which store to a new tensor
+        if re.search(
+            "backward_kernel|rows_forward|mod_relu", kernel
+        ):  # which store to a new tensor
             assert aligned.vector_written == misaligned.vector_written > 0, kernel
         elif "forward_kernel" in kernel:  # whose last launch works in place
             statistics = aligned.scalar_written if "fused_forward" in kernel else 0

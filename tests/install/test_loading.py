@@ -167,4 +167,4 @@ def test_a_child_forked_during_a_build_does_not_wait_for_its_parents_thread():
 
 def test_every_source_file_is_one_that_builds_see():
     present = {path.relative_to(recipe.CSRC).as_posix() for path in recipe.CSRC.rglob("[!.]*.*")}
-    assert present == set(recipe.files(recipe.CSRC))
+    assert present - {"cuda/README.md"} == set(recipe.files(recipe.CSRC))

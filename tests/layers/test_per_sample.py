@@ -131,7 +131,7 @@ Z = torch.ones(2, 4, 3, dtype=torch.complex64)
         (lambda: ops.complex_layer_norm(Z, 3, torch.ones(4, 2)), ValueError, "weight must have"),
         (lambda: ops.complex_layer_norm(Z, (4, 3), torch.ones(3, 4)), ValueError, "weight must"),
         (lambda: ops.complex_layer_norm(Z, (4, 3), None, 1.0), TypeError, "bias must be a dense"),
-        (lambda: ops.complex_rms_norm(Z, 3, Z[0, 0]), TypeError, "weight must be a real"),
+        (lambda: ops.complex_rms_norm(Z, 3, Z[0]), ValueError, "a complex weight must have"),
     ],
 )
 def test_bad_argument_is_named(attempt, error, message, backend):

@@ -52,7 +52,8 @@ def assert_equal(found, expected):
 def assert_same_bits(model, x, run=None):
     """`run(model, x)` gives the same with `x` as the example as it does without recomputing."""
     run = run or (lambda model, x: gradients(model, model(x)))
-    kept, converted = copy.deepcopy(model), cn.convert(copy.deepcopy(model), example=(x,))
+    converted = cn.convert(copy.deepcopy(model), example=(x,))
+    kept = cn.convert(copy.deepcopy(converted), recompute=False)
     results = []
     for each in (converted, kept):
         torch.manual_seed(1)

@@ -91,7 +91,7 @@ def test_table_says_which_norms_gain(capsys):
     model = Net()
     model.c = nn.Identity()
     cn.convert(model, example=(batch(),), verbose=True)
-    _, first, last = capsys.readouterr().out.splitlines()
+    _, first, last, _ = capsys.readouterr().out.splitlines()
     assert first.endswith("; recomputes")
     assert last.endswith("; recomputes, but that gains nothing on the example")
 

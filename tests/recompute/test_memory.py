@@ -13,6 +13,8 @@ from torch import nn
 
 import complexnorm as cn
 from benchmarks.allocations import alive_after, allocations_of
+from complexnorm._convert import survey
+from complexnorm._rules.ruled import rule_of
 from tests.convert.networks import OnEachPart
 from tests.drop_ins import originals, per_sample_originals
 from tests.support.forms import FORMS, layout_of, map_parts, parts_of, to_form
@@ -108,9 +110,31 @@ def test_one_tensor_a_block_is_alive_after_forward_and_none_after_backward(
 
 
 @pytest.mark.parametrize("name", ["ReLU", "LeakyReLU", "PReLU", "GELU", "SiLU"])
-def test_parts_that_are_activated_apart_and_joined(name):
+@pytest.mark.parametrize("with_rule", [False, True])
+def test_parts_that_are_activated_apart_and_joined(name, with_rule, monkeypatch):
+    if not with_rule:
+        monkeypatch.setattr(survey, "SHIPPED", {})
     model = chain("complex", lambda: OnEachPart(ACTIVATIONS[name]))
     model = assert_same_bits(model, x := sample("complex"))
+    assert bool(rule_of(model[0][2])) == (with_rule and name != "PReLU")
+    assert 1 <= tensors_in_one_block(model, x) < 1.01
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("is_own", [False, True])
+def test_mod_relu_is_recomputed(form, is_own):
+    def mod_relu():
+        return cn.ModReLU(C, -0.5, layout=layout_of(form))
+
+    def norm(*args, **options):
+        return cn.ComplexBatchNorm(*args, **options, activation=mod_relu() if is_own else None)
+
+    def step(model, x):
+        loss = sum(map(loss_of, parts_of(model(x))))
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    model = chain(form, nn.Identity if is_own else mod_relu, norm)
+    model = assert_same_bits(model, x := sample(form), step)
     assert 1 <= tensors_in_one_block(model, x) < 1.01
 
 

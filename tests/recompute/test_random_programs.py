@@ -18,6 +18,7 @@ ACTIVATIONS = [
     F.relu_,
     lambda x: F.leaky_relu(x, 0.3),
     lambda x: F.leaky_relu_(x, 0.1),
+    lambda x: F.relu(x).clone(),
     F.gelu,
     F.silu,
     lambda x: F.silu(x, inplace=True),
@@ -41,6 +42,7 @@ class Program(nn.Module):
                 cn.ComplexRMSNorm(5, layout="last"),
             ]
         )
+        self.mod_relu = cn.ModReLU(4, -0.5, layout="last")
         self.prelu, self.mix = nn.PReLU(4), nn.Linear(2, 2)
         self.x, self.gain = nn.Parameter(torch.randn(*SHAPE, 2)), nn.Parameter(torch.rand(()) + 1)
         self.to(device)
@@ -49,9 +51,9 @@ class Program(nn.Module):
         self.draw, self.values, self.inputs = random.Random(self.seed), [self.x * self.gain], []
         self.overwrote_an_input = False
         steps = [self.normalize, self.activate, self.view, self.join, self.read, self.write]
-        steps += [self.in_checkpoint, self.in_autocast]
+        steps += [self.in_checkpoint, self.in_autocast, self.gate]
         self.normalize()
-        for step in self.draw.choices(steps, [3, 6, 3, 2, 4, 1.2, 0.5, 0.5], k=9):
+        for step in self.draw.choices(steps, [3, 6, 3, 2, 4, 1.2, 0.5, 0.5, 2], k=9):
             step()
         total = sum(self.pairs(self.times_gain(value)) for value in self.values[-3:])
         y = self.norms[2](total)
@@ -92,6 +94,11 @@ class Program(nn.Module):
         self.values.append(activation(value))
         if value._version != version:
             self.note_write(value)
+
+    def gate(self):
+        value = self.pick()
+        is_part = value.ndim == 4 and not value.is_complex()
+        self.values += self.mod_relu(value, self.pick_part()) if is_part else [self.mod_relu(value)]
 
     def view(self):
         value = self.pick_real()

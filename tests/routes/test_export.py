@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
+from tests.drop_ins import originals
 from tests.support import oracle
 from tests.support.forms import layout_of, map_parts, to_complex, to_form
 
@@ -97,3 +98,44 @@ def test_onnx_file_has_standard_operators_and_a_dynamic_batch(form, inplace, dyn
     outputs = onnxruntime.InferenceSession(path).run(None, inputs)
     y = to_complex(tuple(map(torch.from_numpy, outputs)), "pair")
     oracle.assert_close(y, oracle.layer_output(norm, z))
+
+
+class Stage(nn.Module):
+    """A convolution and another library's norm, on (re, im)."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.norm = name, originals.original(name, track_running_stats=True)
+        self.re, self.im = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)
+
+    def forward(self, re, im):
+        re, im = self.re(re) - self.im(im), self.re(im) + self.im(re)
+        if self.name == "dccrn":
+            return self.norm(torch.cat((re, im), 1)).chunk(2, 1)
+        if self.name == "frcrn":
+            return self.norm(torch.stack((re, im), -1)).unbind(-1)
+        return self.norm(re, im)
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("name", ["dccrn", "frcrn", "se_dcunet"])
+def test_onnx_file_is_no_worse_after_convert(name, dynamo, tmp_path):
+    truth, pair = Stage(name), to_form(oracle.sample((4, 3, 5, 6)), "pair")
+    with torch.no_grad():
+        truth(*pair)
+    graphs = []
+    for model in (truth, cn.convert(copy.deepcopy(truth), example=pair, strict=True)):
+        path = tmp_path / "model.onnx"
+        torch.onnx.export(model.eval(), pair, path, input_names=["re", "im"], dynamo=dynamo)
+        graphs.append(onnx.shape_inference.infer_shapes(onnx.load(path)).graph)
+    before, after = graphs
+    assert len(after.node) <= 1.2 * len(before.node)
+    dtypes = {value.type.tensor_type.elem_type for value in after.value_info}
+    assert onnx.TensorProto.FLOAT in dtypes
+    assert onnx.TensorProto.DOUBLE not in dtypes | {value.data_type for value in after.initializer}
+    outputs = onnxruntime.InferenceSession(path).run(
+        None, {"re": pair[0].numpy(), "im": pair[1].numpy()}
+    )
+    torch.testing.assert_close(tuple(map(torch.from_numpy, outputs)), tuple(truth(*pair)))

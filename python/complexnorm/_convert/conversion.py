@@ -36,7 +36,7 @@ def convert(
         example: A tuple of the model's arguments, a dict of its keyword arguments, or a function
             that takes the model, runs it and returns its output. With it, further layers get a
             rule, and backward recomputes the norms' outputs and their activations in place of
-            keeping them. It runs up to twice in each mode. If both modes raise, nothing has changed.
+            keeping them. It runs up to twice in each mode. If both raise, nothing has changed.
         verbose: Print a table of the layers and of what was done with each.
         recompute: False turns recomputing off, also in a model that had it.
         rules: ``{cls: function}``, where ``function(module, *args, **kwargs)`` computes the output
@@ -78,7 +78,7 @@ def convert(
     rows = []
     for module, row in found.rows.items():
         if (ours := found.swaps.get(module, module)) in decisions:
-            row = row._replace(detail=decisions[ours].describe())  # type: ignore[index]
+            row = row._replace(detail=decisions[ours].describe())
             if example is not None:
                 log.info("%s %s", row.layer, row.detail)
         rows.append(row)
@@ -95,7 +95,9 @@ def convert(
 
 def _checked_rules(rules: Rules | None, example: Example | None) -> Rules:
     if not isinstance(rules, Mapping | None):
-        raise TypeError(f"rules must be a dict from classes to functions, got {type(rules).__name__}")
+        raise TypeError(
+            f"rules must be a dict from classes to functions, got {type(rules).__name__}"
+        )
     for kind, rule in (rules or {}).items():
         if not (isinstance(kind, type) and issubclass(kind, nn.Module) and callable(rule)):
             raise TypeError(f"rules must map module classes to functions, got {kind!r}: {rule!r}")

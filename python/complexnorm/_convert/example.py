@@ -61,7 +61,10 @@ def _without_trace(model: nn.Module, example: Example) -> Iterator[Run]:
         warnings.simplefilter("ignore")
         snapshot.callback(random.setstate, random.getstate())
         snapshot.callback(np.random.set_state, np.random.get_state(legacy=False))
-        given = (example if isinstance(example, tuple) else (), dict(example) if isinstance(example, Mapping) else {})
+        given = (
+            example if isinstance(example, tuple) else (),
+            dict(example) if isinstance(example, Mapping) else {},
+        )
         args, kwargs = tree_map_only(Tensor, spare, given)
         snapshot.add(*model.modules(), *tensors, args, kwargs)
         for module in model.modules():

@@ -59,7 +59,9 @@ class Probe(NamedTuple):
 
 
 def _is_pair(tensors: list[Tensor]) -> bool:
-    return len(tensors) == 2 and not tensors[0].is_complex() and tensors[0].shape == tensors[1].shape
+    return (
+        len(tensors) == 2 and not tensors[0].is_complex() and tensors[0].shape == tensors[1].shape
+    )
 
 
 def _as_complex(tensors: list[Tensor]) -> Tensor:
@@ -99,7 +101,9 @@ def by_experiment(probe: Probe) -> str | None:
         faint = [z * eps**0.5 for z in batches]
         agrees = _misfit(native, batches + faint, outputs + list(map(probe.run, faint))) <= _SAME
         verdict = "which computes the same function in training, up to its weight and bias"
-        return by_kind(native.kind, verdict + ("" if agrees else " and its use of eps"), **native.options)
+        return by_kind(
+            native.kind, verdict + ("" if agrees else " and its use of eps"), **native.options
+        )
     return None
 
 
@@ -120,7 +124,14 @@ def _natives(probe: Probe, eps: float) -> Iterator[_Native]:
         for dim in (1, -1) if len(shape) > 2 else (1,):
             options: dict[str, object] = {**statistic, **({} if dim == 1 else {"channel_dim": dim})}
             at = {**settings, "channel_dim": dim}
-            yield _Native("batch", options, dim, partial(complex_batch_norm, running_mean=None, running_cov=None, training=True, **at))
+            yield _Native(
+                "batch",
+                options,
+                dim,
+                partial(
+                    complex_batch_norm, running_mean=None, running_cov=None, training=True, **at
+                ),
+            )
             for groups in sorted({1, getattr(probe.module, "num_groups", 1), shape[dim]}):
                 group = partial(complex_group_norm, num_groups=groups, **at)
                 if groups == shape[dim]:
@@ -146,7 +157,10 @@ def _misfit(native: _Native, batches: list[Tensor], outputs: list[Tensor]) -> fl
     """Return the share of the outputs that the best 2x2 weights and biases leave unexplained."""
 
     def by_channel(tensors: Iterable[Tensor]) -> Tensor:
-        rows = [z.movedim(native.channel_dim, 0).reshape(z.shape[native.channel_dim], -1) for z in tensors]
+        rows = [
+            z.movedim(native.channel_dim, 0).reshape(z.shape[native.channel_dim], -1)
+            for z in tensors
+        ]
         return torch.view_as_real(torch.cat(rows, 1)).double().cpu()
 
     try:

@@ -23,4 +23,6 @@ def table(rows: Sequence[Row]) -> str:
     layers, kinds = (max(len(line[column]) for line in lines) for column in range(2))
     counts = Counter(row.verdict for row in rows)
     total = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
-    return "\n".join([*[f"{a:{layers}}  {b:{kinds}}  {c}" for a, b, c in lines], f"In all: {total}"])
+    return "\n".join(
+        [*[f"{a:{layers}}  {b:{kinds}}  {c}" for a, b, c in lines], f"In all: {total}"]
+    )

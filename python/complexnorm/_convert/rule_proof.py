@@ -56,6 +56,15 @@ def prove(module: nn.Module, rule: Rule, inputs: Inputs) -> Proof:
     return Proof(rule, outline.of_module(module), calls)
 
 
+def is_one_call_on_parts(module: nn.Module, arguments: Arguments) -> bool:
+    with contextlib.suppress(Exception), isolation(tensors_in(arguments)):
+        args, kwargs = arguments.map(lambda x: x.detach().requires_grad_().clone())
+        last = own_forward(copy_of(module), *args, **kwargs).grad_fn
+        first = last.next_functions[0][0].next_functions[0][0]
+        return (first.name(), last.name()) == ("ViewAsRealBackward0", "ViewAsComplexBackward0")
+    return False
+
+
 def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return own_class(module).forward(module, *args, **kwargs)
 
@@ -118,11 +127,17 @@ def _compare_forms(module: nn.Module, rule: Rule, arguments: Arguments) -> Order
             leaves, structure = tree_flatten(function(duplicate, *given.args, **given.kwargs))
         inputs = {x.untyped_storage().data_ptr() for x in tensors_in(given)}
         forms = [
-            (y.dtype, y.shape, y.untyped_storage().data_ptr() in inputs) if isinstance(y, Tensor) else y
+            (y.dtype, y.shape, y.untyped_storage().data_ptr() in inputs)
+            if isinstance(y, Tensor)
+            else y
             for y in leaves
         ]
         writes = [version_of(x) for x in tensors_in(given)]
-        return {f"output {k}": y for k, y in enumerate(tensors_in(leaves))}, (structure, forms, writes), leaves
+        return (
+            {f"output {k}": y for k, y in enumerate(tensors_in(leaves))},
+            (structure, forms, writes),
+            leaves,
+        )
 
     found, found_form, _ = _attempt(rule, partial(run, rule))
     expected, form, leaves = _attempt(own_forward, partial(run, own_forward))
@@ -138,7 +153,10 @@ def _compare_forms(module: nn.Module, rule: Rule, arguments: Arguments) -> Order
 def _outputs(module: nn.Module, arguments: Arguments, function: Rule = own_forward) -> Observations:
     given = arguments.map(Tensor.clone)
     with torch.no_grad():
-        output = _attempt(function, lambda: function(copy_of(module, _is_wide(given)), *given.args, **given.kwargs))
+        output = _attempt(
+            function,
+            lambda: function(copy_of(module, _is_wide(given)), *given.args, **given.kwargs),
+        )
     return {f"output {k}": y for k, y in enumerate(tensors_in(output))}
 
 
@@ -162,7 +180,9 @@ def _compare_values(module: nn.Module, rule: Rule, arguments: Arguments) -> None
         perturbed = _perturbed(copy_of(module, _is_wide(trial)), number // 2, (-1) ** number)
         expected, found = (_observe(perturbed, each, trial) for each in (own_forward, rule))
         dtypes = [x.dtype.to_real() for x in tensors_in(trial) if _is_float(x)]
-        tolerance = max([_TOLERANCES.get(dtype, _TOLERANCE_OF_16_BITS) for dtype in dtypes], default=1e-3)
+        tolerance = max(
+            [_TOLERANCES.get(dtype, _TOLERANCE_OF_16_BITS) for dtype in dtypes], default=1e-3
+        )
         again = partial(_observe, perturbed, own_forward, trial.map(_nudged))
         _check_agreement(expected, found, again, f"{title}, with other parameters", tolerance)
 
@@ -176,7 +196,10 @@ def _trials(module: nn.Module, rule: Rule, arguments: Arguments) -> Iterator[tup
     for scale in _SCALES:
         yield f"values near {scale:g}", small.map(partial(noise_like, scale=scale))
     yield "zeros", small.map(lambda x: noise_like(x, 0))
-    yield "some zeros", small.map(lambda x: noise_like(x) * (torch.rand(x.shape) < 0.5).to(x.device))
+    yield (
+        "some zeros",
+        small.map(lambda x: noise_like(x) * (torch.rand(x.shape) < 0.5).to(x.device)),
+    )
 
 
 def _resized(
@@ -231,7 +254,9 @@ def _observe(module: nn.Module, function: Rule, arguments: Arguments) -> Observa
         for name, tensor in (*duplicate.named_buffers(), *duplicate.named_parameters()):
             seen[name] = tensor.detach().clone()
         for member in duplicate.modules():  # some leave this step's graph on their buffers
-            member._buffers.update({k: b.detach() for k, b in member._buffers.items() if b is not None})
+            member._buffers.update(
+                {k: b.detach() for k, b in member._buffers.items() if b is not None}
+            )
         return {f"{name} in {mode}": value for name, value in seen.items()}
 
     duplicate = copy_of(module)

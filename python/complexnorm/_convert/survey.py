@@ -11,7 +11,7 @@ from torch import nn
 from .._core.containers import tensors_in
 from .._drop_ins.base import BaseDropIn
 from .._layers.base import ComplexNorm, RealState
-from .._libraries.table import LIBRARIES
+from .._libraries.table import LIBRARIES, Kind
 from .._rules.ruled import Proof, Rule, own_class, rule_of
 from .._rules.shipped import SHIPPED
 from .candidates import candidates
@@ -22,7 +22,7 @@ from .nearest import Probe, by_experiment, by_kind
 from .proof import CannotRun, Mismatch, first_proven
 from .recognition import Refusal, Resemblance, kind_of_real, resemblance_of
 from .report import BY_RULE, LEFT, OURS, SWAPPED, Row
-from .rule_proof import check_can_have_rule, prove
+from .rule_proof import check_can_have_rule, is_one_call_on_parts, prove
 
 log = logging.getLogger("complexnorm")
 
@@ -52,7 +52,11 @@ def _is_small(module: nn.Module) -> bool:
     """Tell whether it could be one norm or activation, as opposed to a block of layers."""
     members = list(module.modules())
     is_learned = (bool(m._parameters) and not (_is_foreign(m) or kind_of_real(m)) for m in members)
-    return len(members) <= 4 and not any(is_learned) and not any(p.ndim > 3 and p.numel() > max(p.shape) for p in module.parameters())
+    return (
+        len(members) <= 4
+        and not any(is_learned)
+        and not any(p.ndim > 3 and p.numel() > max(p.shape) for p in module.parameters())
+    )
 
 
 class _Surveyor:
@@ -121,7 +125,9 @@ class _Surveyor:
             inputs = check_can_have_rule(module, self._inputs.get(module))
             self._found.proofs[module] = prove(module, self._rules[own_class(module)], inputs)
         except Refusal as refusal:
-            self._found.complaints.append(f"{self._titles[module]} does not get your rule, because {refusal}")
+            self._found.complaints.append(
+                f"{self._titles[module]} does not get your rule, because {refusal}"
+            )
             self._found.rows[module] = Row(self._titles[module], "your rule?", LEFT, str(refusal))
             return False
         self._add(module, "your rule", BY_RULE)
@@ -130,11 +136,17 @@ class _Surveyor:
     def _try_shipped_rules(self, module: nn.Module) -> bool:
         inputs = self._inputs.get(module)
         calls = inputs.calls.values() if inputs and _is_small(module) else ()
-        if not any(len(c.args) == 1 and any(x.is_complex() for x in tensors_in(c.args)) for c in calls):
+        if not any(
+            len(c.args) == 1 and any(x.is_complex() for x in tensors_in(c.args)) for c in calls
+        ):
+            return False
+        if is_one_call_on_parts(module, next(iter(calls))):  # which no rule would speed up
             return False
         for rule, name in SHIPPED.items():
             try:
-                self._found.proofs[module] = prove(module, rule, check_can_have_rule(module, inputs))
+                self._found.proofs[module] = prove(
+                    module, rule, check_can_have_rule(module, inputs)
+                )
             except (CannotRun, Mismatch):
                 continue
             except Refusal as refusal:
@@ -150,7 +162,9 @@ class _Surveyor:
         try:
             if any(self._uses[member] > 1 for member in members):
                 raise Refusal("one of its children is also used elsewhere")
-            layer = self._found.swaps[module] = first_proven(module, candidates(module, resemblance))
+            layer = self._found.swaps[module] = first_proven(
+                module, candidates(module, resemblance)
+            )
         except Refusal as refusal:
             if resemblance.by_name or not self._try_shipped_rules(module):
                 self._refuse(module, resemblance, str(refusal))
@@ -171,7 +185,7 @@ class _Surveyor:
             norm = next(filter(kind_of_real, module.modules()))
             nearest = by_kind(kind_of_real(norm) or kind, _AS_ITS_NORMS, whiten=False)
         else:
-            nearest = self._nearest(module)
+            nearest = self._nearest(module, kind)
         self._add(module, f"{resemblance.describe()}?", LEFT, f"{reason}. {nearest}")
 
     def _name_real_norms(self, module: nn.Module) -> None:
@@ -187,7 +201,8 @@ class _Surveyor:
             return
         if looks_like_complex_norm(module, self._inputs):
             reason = f"no drop-in has its state, and {self._why_no_rule(module)}"
-            self._add(module, "a complex norm?", LEFT, f"{reason}. {self._nearest(module)}")
+            nearest = self._nearest(module, kind_by_name(module))
+            self._add(module, "a complex norm?", LEFT, f"{reason}. {nearest}")
 
     def _why_no_rule(self, module: nn.Module) -> str:
         if not self._has_example:
@@ -196,7 +211,7 @@ class _Surveyor:
             return "the example does not call it"
         return self._objections.get(module, "no rule computes its function")
 
-    def _nearest(self, module: nn.Module) -> str:
+    def _nearest(self, module: nn.Module, likely: Kind) -> str:
         probe = self._explains and Probe.of(module, self._inputs.get(module, Inputs()))
-        verdict = "which may compute another function: comparing them takes an example that calls it"
-        return (probe and by_experiment(probe)) or by_kind(kind_by_name(module), verdict)
+        verdict = "which was not compared with it"
+        return (probe and by_experiment(probe)) or by_kind(likely, verdict)

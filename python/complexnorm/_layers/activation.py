@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._core.call import LAST, Form, Spec, State
 from .._core.input import Input, as_input, check_input
@@ -37,9 +37,12 @@ def check_activation(activation: object, channels: int, in_place: bool) -> None:
                 f"activation must have 1 or {channels} {'slopes' if is_prelu else 'biases'}, one "
                 f"for each complex channel, got {count}"
             )
-    elif in_place and type(activation).forward in _FUSABLE:
-        if getattr(activation, "negative_slope", 0) == 0:
-            raise ValueError(inplace.WITH_RELU)
+    elif in_place and type(activation).forward in _FUSABLE and not _slope_of(activation):
+        raise ValueError(inplace.WITH_RELU)
+
+
+def _slope_of(activation: Activation) -> float:
+    return activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
 
 
 def check_follows(activation: Activation, layout: str | None, channel_dim: int) -> None:
@@ -73,8 +76,9 @@ class ActivatedNorm(ComplexNorm):
         check_activation(activation, self._channels(), spec.inplace)
         if isinstance(activation, nn.PReLU):
             return self._compute(input, form, spec, state._replace(slope=(activation.weight,)))
-        slope = activation.negative_slope if isinstance(activation, nn.LeakyReLU) else 0.0
-        return self._compute(input, form, spec._replace(negative_slope=slope), state)
+        return self._compute(
+            input, form, spec._replace(negative_slope=_slope_of(activation)), state
+        )
 
 
 def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:

@@ -27,6 +27,12 @@ class ModReLU(RealState):
         channel_dim: The channel axis of the complex shape.
     """
 
+    num_features: int
+    init: float
+    layout: str | None
+    channel_dim: int
+    bias: nn.Parameter
+
     def __init__(
         self,
         num_features: int = 1,

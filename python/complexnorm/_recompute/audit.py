@@ -110,7 +110,9 @@ class Audit(TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if name == "_unsafe_view":  # it gives a temporary, as in reshape, a new counter
             self._results.pop(_address(result), None)
-        elif not written and (name in _ELEMENTWISE | _WITH_PARAMETER or torch.Tag.pointwise in _tags(func)):
+        elif not written and (
+            name in _ELEMENTWISE | _WITH_PARAMETER or torch.Tag.pointwise in _tags(func)
+        ):
             sources = filter(None, map(self._results.get, map(_address, tensors_in(args))))
             if norms := {norm for source in sources for norm in source.norms}:
                 if name in _WITH_PARAMETER:

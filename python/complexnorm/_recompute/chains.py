@@ -1,11 +1,13 @@
 """Finds from autograd's graph how a saved tensor can be computed again.
 
     norm -> views -> one activation -> views -> torch.complex -> views
+    norm -> views -> ReLU -> clone -> views
     norm -> views -> modReLU -> views
 
 Everything after the norm is optional. The norm's replay holds the version counter of its output,
-the nodes of `complex` and modReLU hold their inputs, and the last link is the saved tensor itself.
-So a write to any link is seen, even under no_grad. A second activation or a `stack` would hide one.
+the nodes of `complex` and modReLU hold their inputs, that of ReLU holds its result, and the last
+link is the saved tensor itself. So a write to any link is seen, even under no_grad. A second
+activation or a `stack` would hide one.
 """
 
 import weakref
@@ -47,7 +49,11 @@ def is_mod_relu(node: Node) -> bool:
 
 def slot_of(node: Node, name: str | int) -> Any:
     """Return where autograd keeps a saved tensor. A Python Function numbers them."""
-    return node._raw_saved_tensors[name] if isinstance(name, int) else getattr(node, "_raw_saved_" + name)
+    return (
+        node._raw_saved_tensors[name]
+        if isinstance(name, int)
+        else getattr(node, "_raw_saved_" + name)
+    )
 
 
 def read_saved(node: Node, name: str | int) -> Tensor:
@@ -58,7 +64,9 @@ def read_saved(node: Node, name: str | int) -> Tensor:
     if any(isinstance(slot, tuple) or slot.unpack_hook is not None for slot in slots):
         raise NotReplayableError
     # This raises if the tensor has been written to.
-    tensor: Tensor = node.saved_tensors[name] if isinstance(name, int) else getattr(node, "_saved_" + name)
+    tensor: Tensor = (
+        node.saved_tensors[name] if isinstance(name, int) else getattr(node, "_saved_" + name)
+    )
     if (
         type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_conj()
@@ -96,6 +104,12 @@ def _new_replay(node: Node, result: Tensor, reader: Node) -> Replay:
         norm, index, views = _norm_before(node)
         if norm.writes_to_output(index) == 1 and version_of(result) == 0 and not views:
             return OperationReplay(Tensor.detach, [_view(norm, index, views)], result)
+    elif kind == "CloneBackward0" and version_of(result) == 0:
+        if type(relu := node.next_functions[0][0]).__name__ == "ReluBackward0":
+            source = read_saved(relu, "result")
+            return OperationReplay(
+                Tensor.detach, [View(replay_of(source, relu), 0, source)], result
+            )
     elif kind == "ComplexBackward0" and version_of(result) == 0:
         parts = [read_saved(node, name) for name in ("real", "imag")]
         if not any(type(base_of(part).grad_fn) is type(node) for part in parts):

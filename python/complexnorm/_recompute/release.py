@@ -102,7 +102,9 @@ def replaceable(tensors: Iterable[Tensor]) -> Iterator[tuple[Any, Tensor, StandI
             # torch raises too, for a tensor that is modified, freed or unusual.
             with contextlib.suppress(Exception):
                 if (saved := read_saved(node, name)).grad_fn is not None:
-                    found.append((slot_of(node, name), saved, StandIn(replay_of(saved, node), saved)))
+                    found.append(
+                        (slot_of(node, name), saved, StandIn(replay_of(saved, node), saved))
+                    )
         yield from found
 
 
@@ -122,7 +124,7 @@ def _new_nodes_before(tensors: Iterable[Tensor]) -> Iterator[Node]:
 def _names_saved_by(node: Node) -> Sequence[str | int]:
     """Another's Python Function may do anything to its tensors, so those are left alone."""
     if isinstance(node, BackwardCFunction):
-        return range(1, len(node.needs_input_grad) - 1) if is_mod_relu(node) else ()  # type: ignore[attr-defined]
+        return range(1, len(node.needs_input_grad) - 1) if is_mod_relu(node) else ()
     if (names := _saved_names.get(type(node))) is None:
         slots = [name for name in dir(node) if name.startswith("_raw_saved_")]
         names = _saved_names[type(node)] = [name.removeprefix("_raw_saved_") for name in slots]

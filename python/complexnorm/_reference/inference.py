@@ -6,7 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.call import BATCH, CIRCULAR, HALVES, RMS, ROWS, SPLIT, WHITEN, Call, Spec, State, channels_of, moments_are_about_zero
+from .._core.call import (
+    BATCH,
+    CIRCULAR,
+    HALVES,
+    RMS,
+    ROWS,
+    SPLIT,
+    WHITEN,
+    Call,
+    Spec,
+    State,
+    channels_of,
+    moments_are_about_zero,
+)
 from .._core.packing import Tensors
 from .._core.torch_private import paused_jit_trace
 from .forms import join_parts, split_parts
@@ -124,7 +137,9 @@ class Whitening(nn.Module):
         if not self.has_state:
             return centred
         swapped = centred.index_select(channel_dim, self.swap)
-        mixed = swapped * along_axis(self.other, x, channel_dim) + along_axis(self.offset, x, channel_dim)
+        mixed = swapped * along_axis(self.other, x, channel_dim) + along_axis(
+            self.offset, x, channel_dim
+        )
         return centred * along_axis(self.own, x, channel_dim) + mixed
 
     def _whitened(self, x: Tensor, channel_dim: int) -> Tensor:

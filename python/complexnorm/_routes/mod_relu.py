@@ -96,7 +96,9 @@ def _by_autograd(ctx: Any, grad_output: Tensors, *arguments: Tensor) -> list[Ten
     """Differentiate the reference, for a backward that is itself differentiated or batched."""
     needs, create_graph = ctx.needs_input_grad[1:], torch.is_grad_enabled()
     with torch.enable_grad():
-        bias, *input = aliases = [t.view_as(t) for t in arguments]  # the two parts may be one tensor
+        bias, *input = aliases = [
+            t.view_as(t) for t in arguments
+        ]  # the two parts may be one tensor
         output = _by_reference(tuple(input), ctx.form, bias)
     wanted = list(itertools.compress(aliases, needs))
     found = iter(torch.autograd.grad(output, wanted, grad_output, create_graph=create_graph))

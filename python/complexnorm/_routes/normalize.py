@@ -20,8 +20,8 @@ from .._core.torch_private import (
     unrecorded_no_grad,
 )
 from .._kernels import loader, ops
-from .._reference import layer as reference
 from .._reference import inference, running
+from .._reference import layer as reference
 from . import inplace, registered
 from .autograd import record
 from .checked import checked_call

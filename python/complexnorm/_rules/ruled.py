@@ -60,7 +60,7 @@ def rule_of(module: nn.Module) -> Rule | None:
 
 def set_rule(module: nn.Module, proof: Proof | None) -> None:
     """None gives the module its own forward back."""
-    kind = own_class(module)
+    kind: Any = own_class(module)
     if proof is not None:
         module.__class__, vars(module)[PROOF] = _ruled_class(kind), proof
     elif PROOF in vars(module):
@@ -68,12 +68,12 @@ def set_rule(module: nn.Module, proof: Proof | None) -> None:
         del vars(module)[PROOF]
 
 
-def new_ruled(kind: type[nn.Module]) -> nn.Module:
+def new_ruled(kind: Any) -> nn.Module:
     return object.__new__(_ruled_class(kind))
 
 
 @functools.cache
-def _ruled_class(kind: type[nn.Module]) -> type[nn.Module]:
+def _ruled_class(kind: Any) -> type[nn.Module]:
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler or an exporter gets the graph that it got before.
@@ -82,7 +82,7 @@ def _ruled_class(kind: type[nn.Module]) -> type[nn.Module]:
         return kind.forward(self, *args, **kwargs)
 
     def without_rule(self: nn.Module) -> nn.Module:
-        plain = object.__new__(kind)
+        plain: nn.Module = object.__new__(kind)
         vars(plain).update({name: item for name, item in vars(self).items() if name != PROOF})
         return plain
 

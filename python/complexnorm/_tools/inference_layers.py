@@ -49,7 +49,7 @@ class PlainModReLU(nn.Module):
 
 
 class Arithmetic(nn.Module):
-    """A whitening, two real norms or neither, and then the activation. TorchScript can compile it."""
+    """A whitening, two real norms or neither, then the activation. TorchScript can compile it."""
 
     def __init__(
         self,

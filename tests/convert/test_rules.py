@@ -1,0 +1,216 @@
+"""A rule is used only after it is proved, and only for the calls that its proof covers."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import complexnorm as cn
+from complexnorm._rules.ruled import rule_of
+from tests.support import oracle
+from tests.support.watchers import needs_torchscript
+
+Z = oracle.sample((5, 7, 6))
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.eps = nn.Parameter(torch.ones(6)), 1e-4
+        self.child = nn.Identity()
+
+    def forward(self, z, factor: float = 1.0):
+        power = z.abs().square().mean(-1, keepdim=True)
+        return self.child(factor * z * (power + self.eps).rsqrt() * self.gain)
+
+    def size(self):
+        return len(self.gain)
+
+
+calls = []
+
+
+def right(module, z):
+    calls.append(module)
+    return cn.ops.complex_rms_norm(z, 6, module.gain, module.eps)
+
+
+def with_rule():
+    module = cn.convert(Norm(), example=(Z,), rules={Norm: right}, strict=True)
+    module.gain.data.uniform_(0.5, 2)
+    calls.clear()
+    return module
+
+
+def assert_runs(module, by_rule, *args):
+    calls.clear()
+    args = args or (Z,)
+    torch.testing.assert_close(module(*args), Norm.forward(module, *args))
+    assert calls == [module] * by_rule
+
+
+WRONG = {
+    "another function": lambda m, z: cn.ops.complex_layer_norm(z, 6, m.gain, eps=m.eps),
+    "right at the initial weights": lambda m, z: cn.ops.complex_rms_norm(z, 6, m.gain**2, m.eps),
+    "ignores the weights": lambda m, z: cn.ops.complex_rms_norm(z, 6, None, m.eps),
+    "another eps": lambda m, z: cn.ops.complex_rms_norm(z, 6, m.gain, 1.1 * m.eps),
+    "no gradient of the weights": lambda m, z: cn.ops.complex_rms_norm(z, 6, m.gain.data, m.eps),
+    "no gradient of the input": lambda m, z: right(m, z.detach()),
+    "right in training": lambda m, z: right(m, z) * (1 if m.training else 1.01),
+    "right at one size": lambda m, z: right(m, z) * (len(z) / 5),
+    "NaN at zero": lambda m, z: right(m, z) * (z.abs() / z.abs()).detach(),
+    "another dtype": lambda m, z: right(m, z).to(torch.complex128),
+    "another type": lambda m, z: (right(m, z),),
+    "overwrites its input": lambda m, z: z.copy_(right(m, z.clone())),
+    "changes the state": lambda m, z: (right(m, z), m.gain.data.mul_(1.01))[0],
+    "raises": lambda m, z: m.weight * z,
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_rule_is_refused(name):
+    module, rules = Norm(), {Norm: WRONG[name]}
+    with pytest.raises(ValueError, match="does not get your rule, because the rule"):
+        cn.convert(module, example=(Z,), rules=rules, strict=True)
+    with pytest.warns(UserWarning, match="does not get your rule"):
+        cn.convert(module, example=(Z,), rules=rules)
+    assert type(module) is Norm
+    assert module.gain.eq(1).all()
+
+
+class Counting(Norm):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, z):
+        self.count += self.training
+        return super().forward(z)
+
+
+class Keeping(Norm):
+    def forward(self, z):
+        self.last = z.abs().mean()
+        return super().forward(z)
+
+
+class Logging(Norm):
+    sizes = []  # noqa: RUF012
+
+    def forward(self, z):
+        Logging.sizes.append(len(z))
+        return super().forward(z)
+
+
+def hooked():
+    module = Norm()
+    module.child.register_forward_hook(lambda *_: None)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [(Counting, "count"), (Keeping, "records"), (Logging, "records"), (hooked, "has hooks")],
+)
+def test_module_that_does_more_than_the_rule_is_left_alone(build, reason):
+    module = build()
+    with pytest.raises(ValueError, match=reason):
+        cn.convert(module, example=(Z,), rules={type(module): right}, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"rules": {Norm: right}}, ValueError, "need an example"),
+        ({"rules": [right], "example": (Z,)}, TypeError, "rules must be a dict"),
+        ({"rules": {"Norm": right}, "example": (Z,)}, TypeError, "module classes"),
+        ({"rules": {Keeping: right}, "example": (Z,)}, ValueError, "no module is of exactly"),
+        ({"rules": {Norm: right}, "example": lambda model: Z}, ValueError, "does not call it"),
+    ],
+)
+def test_rule_that_could_not_be_used_is_not_ignored(arguments, error, message):
+    with pytest.raises(error, match=message):
+        cn.convert(Norm(), strict=True, **arguments)
+
+
+def test_module_keeps_its_identity_state_methods_and_hooks():
+    module, seen = Norm(), []
+    gain, text = module.gain, repr(module)
+    module.register_forward_hook(lambda *_: seen.append(1))
+    assert cn.convert(module, example={"z": Z}, rules={Norm: right}, strict=True) is module
+    assert isinstance(module, Norm)
+    assert module.gain is gain
+    assert (module.size(), repr(module), list(module.state_dict())) == (6, text, ["gain"])
+    seen.clear()
+    calls.clear()
+    module(z=Z)
+    assert (seen, calls) == ([1], [module])
+
+
+def saved_and_loaded(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def replica(module):
+    """As DataParallel makes one for each device."""
+    duplicate = module._replicate_for_data_parallel()
+    duplicate.gain = 2 * module.gain
+    return duplicate
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, saved_and_loaded, replica])
+def test_copy_uses_the_rule_on_its_own_state(duplicate):
+    assert_runs(duplicate(with_rule()), by_rule=True)
+
+
+def test_pickle_opens_without_a_rule_that_has_no_name():
+    module = cn.convert(Norm(), example=(Z,), rules={Norm: lambda m, z: right(m, z)}, strict=True)
+    assert_runs(pickle.loads(pickle.dumps(module)), by_rule=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.child.register_forward_hook(lambda _, __, y: 2 * y),
+        lambda module: setattr(module, "child", nn.Tanh()),
+        lambda module: setattr(module, "eps", 0.5),
+    ],
+)
+def test_own_forward_runs_after_a_change_that_the_proof_did_not_see(change):
+    assert_runs(module := with_rule(), True)
+    change(module)
+    assert_runs(module, False)
+
+
+@pytest.mark.parametrize("args", [(Z, 3.0), (Z.real,), (Z[0],), (Z.to(torch.complex128),)])
+def test_own_forward_takes_other_kinds_of_arguments(args):
+    assert_runs(with_rule(), False, *args)
+
+
+def test_for_inference_gives_the_own_forward_back():
+    assert type(cn.for_inference(module := with_rule())) is Norm
+    assert rule_of(module) is right
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.fx.symbolic_trace,
+        lambda model: torch.export.export(model, (Z,)).module(),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        pytest.param(torch.jit.script, marks=needs_torchscript),
+    ],
+)
+def test_tracers_get_the_own_forward(trace):
+    model = nn.Sequential(with_rule())
+    found = trace(model)(Z)
+    assert not calls
+    torch.testing.assert_close(found, model(Z))
+
+
+def test_second_convert_keeps_the_rule():
+    assert_runs(cn.convert(with_rule(), example=(Z,), strict=True), by_rule=True)
