@@ -1,6 +1,7 @@
 """What `convert` gains on whole models: `make bench-conversion`."""
 
 import copy
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -32,5 +33,6 @@ def row(original: nn.Module, x: Tensor, seconds: float) -> list[str]:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "complexnorm.convert found no")  # rules need the example
     table = [[name, *row(*build(), seconds=30)] for name, build in MODELS.items()]
     print(markdown(["Model", "Time of a step", "Alive after forward, MiB", "Peak, MiB"], table))

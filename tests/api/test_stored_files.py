@@ -137,7 +137,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         ("fused", 4),
         ("fused_chains", 7),
         ("per_sample", 20),
-        ("rules", 22),
+        ("rules", 17),
     ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):

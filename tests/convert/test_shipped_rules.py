@@ -11,6 +11,7 @@ import torchcvnn.nn
 from torch import nn
 
 import complexnorm as cn
+from complexnorm._recompute.chains import is_mod_relu
 from complexnorm._rules import ruled, shipped
 from tests.support import oracle
 
@@ -44,15 +45,16 @@ RULED = {
     "torchcvnn modReLU": (torchcvnn.nn.modReLU, shipped.any_mod_relu),
     "complextorch modReLU": (complextorch.nn.modReLU, shipped.any_mod_relu),
     "learned modReLU": (partial(complextorch.nn.modReLU, learnable=True), shipped.any_mod_relu),
+    "pasted modReLU": (partial(public.PastedModReLU, 8), shipped.any_mod_relu),
     "torchcvnn GELU": (torchcvnn.nn.CGELU, shipped.child_on_parts),
     "torchcvnn ELU": (torchcvnn.nn.CELU, shipped.child_on_parts),
     "complextorch GELU": (complextorch.nn.CGELU, shipped.child_on_parts),
-    "relu": (on_each_part(F.relu), shipped.relu_on_parts),
-    "leaky_relu": (on_each_part(F.leaky_relu), shipped.leaky_relu_on_parts),
-    "gelu": (on_each_part(F.gelu), shipped.gelu_on_parts),
-    "silu": (on_each_part(F.silu), shipped.silu_on_parts),
-    "tanh": (on_each_part(torch.tanh), shipped.tanh_on_parts),
-    "sigmoid": (on_each_part(torch.sigmoid), shipped.sigmoid_on_parts),
+    "relu": (partial(public.NamedOnParts, "relu"), shipped.relu_on_parts),
+    "leaky_relu": (partial(public.NamedOnParts, "leaky_relu"), shipped.leaky_relu_on_parts),
+    "gelu": (partial(public.NamedOnParts, "gelu"), shipped.gelu_on_parts),
+    "silu": (partial(public.NamedOnParts, "silu"), shipped.silu_on_parts),
+    "tanh": (partial(public.NamedOnParts, "tanh"), shipped.tanh_on_parts),
+    "sigmoid": (partial(public.NamedOnParts, "sigmoid"), shipped.sigmoid_on_parts),
 }
 
 
@@ -69,6 +71,13 @@ def test_rule_is_found_and_equals_the_original_after_training(name, monkeypatch)
     z = oracle.sample((7, *SHAPE[1:]), seed=1)
     assert ruled._by_rule(module, (z,), {})
     assert_same_results(module, truth, z)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_rule_serves_what_a_drop_in_gives_it(memory_format):
+    model = nn.Sequential(torchcvnn.nn.BatchNorm2d(8), torchcvnn.nn.modReLU())
+    cn.convert(model, example=(z := oracle.sample(SHAPE),))
+    assert is_mod_relu(model(z.to(memory_format=memory_format)).grad_fn)
 
 
 @pytest.mark.parametrize(

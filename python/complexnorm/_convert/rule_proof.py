@@ -53,7 +53,16 @@ def prove(module: nn.Module, rule: Rule, inputs: Inputs) -> Proof:
                 arguments = arguments.map(_away_from_zero)
             calls[kind] = _compare_forms(module, rule, arguments)
             _compare_values(module, rule, arguments)
+            # A drop-in before it may lay its output out otherwise than the original did.
+            for other in map(arguments.map, (Tensor.contiguous, _channels_last)):
+                if (kind := outline.of_arguments(tuple(other))) not in calls:
+                    with contextlib.suppress(CannotRun):
+                        calls[kind] = _compare_forms(module, rule, other)
     return Proof(rule, outline.of_module(module), calls)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x
 
 
 def is_one_call_on_parts(module: nn.Module, arguments: Arguments) -> bool:
