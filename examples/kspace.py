@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
+import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
-CENTRE = 16  # the side of the fully sampled square, from which the coils' sensitivities come
+CENTRE = 16  # the side of the square around the peak, from which the coils' sensitivities come
+LEAST_SIDE = 3 * CENTRE
 SAMPLED = 0.15  # of a fully sampled scan
 HELD_OUT = 0.1  # of the samples of a scan that is undersampled already
 
@@ -34,6 +37,8 @@ class Scan:
     kspace: Tensor  # scaled so that the image peaks at about 1
     seen: Tensor  # the samples that training and reconstruction may use
     held_out: Tensor  # those that only the score uses
+    centre: Tensor  # the seen ones around the peak
+    is_full: bool
 
 
 def to_kspace(images: Tensor) -> Tensor:
@@ -51,9 +56,20 @@ def combined(kspace: Tensor) -> Tensor:
     return to_images(kspace).abs().square().sum(0).sqrt()
 
 
-def centre_of(shape: torch.Size) -> Tensor:
-    rows, columns = ((torch.arange(n) - n // 2 + 0.5).abs() < CENTRE / 2 for n in shape[-2:])
-    return rows[:, None] & columns
+def _peak_of(kspace: Tensor) -> tuple[int, int]:
+    return divmod(int(kspace.abs().sum(0).argmax()), kspace.shape[-1])
+
+
+def centre_of(kspace: Tensor) -> Tensor:
+    """The samples around the peak, as far as they are measured without a gap."""
+
+    def around(peak: int, measured: Tensor) -> Tensor:
+        gaps = (~measured).cumsum(0)
+        is_near = (torch.arange(len(measured)) - peak + 0.5).abs() < CENTRE / 2
+        return is_near & measured & (gaps == gaps[peak])
+
+    (row, column), measured = _peak_of(kspace), kspace.ne(0).any(0)
+    return measured & around(row, measured[:, column])[:, None] & around(column, measured[row])
 
 
 def _coordinates(rows: int, columns: int) -> tuple[Tensor, Tensor]:
@@ -72,42 +88,71 @@ def phantom(size: int = 128, coils: int = 4) -> Tensor:
     return kspace + 0.003 * torch.randn_like(kspace)
 
 
-def read(path: Path) -> Tensor:
-    """From a .npy file, or from an .npz file's array "kspace" or its only one."""
+def _load(path: Path) -> tuple[Any, bool]:
+    """Return the array, and whether the file says that its first axis counts slices."""
     try:
-        array = np.load(path)
-        if isinstance(array, np.lib.npyio.NpzFile):
-            with array as file:
-                if "kspace" not in file and len(file) != 1:
-                    raise DataError(f'{path} has no array "kspace", only {list(file)}')
-                array = np.asarray(file["kspace" if "kspace" in file else file.files[0]])
+        file = h5py.File(path) if h5py.is_hdf5(path) else np.load(path)
+        if isinstance(file, np.ndarray):
+            return file, False
+        with file:
+            if "kspace" not in file and len(file) != 1:
+                raise DataError(f'{path} has no array "kspace", only {list(file)}')
+            array = np.asarray(file["kspace" if "kspace" in file else next(iter(file))])
+            return array, "ismrmrd_header" in file  # as in fastMRI
     except (OSError, ValueError, EOFError, BadZipFile) as error:
-        raise DataError(f"cannot read {path} as a .npy or .npz file: {error}") from None
+        cause = error if isinstance(error, OSError) else "it is damaged, or of another format"
+        raise DataError(f"cannot read {path} as a .npy, .npz or .h5 file: {cause}") from None
+
+
+def read(path: Path, index: int | None = None) -> Tensor:
+    """Read the array "kspace", or the only one. Of a volume, take that slice or the middle one."""
+    array, is_volume = _load(path)
     found = f"{path} holds {array.dtype} values of shape {array.shape}"
+    if array.dtype.names == ("real", "imag"):  # MATLAB's records
+        array = array["real"] + 1j * array["imag"]
+    elif array.dtype.kind in "fi" and array.shape[-1:] == (2,):
+        array = array[..., 0] + 1j * array[..., 1]
+    if array.ndim > 2 and (is_volume or index is not None or array.squeeze().ndim == 4):
+        index = len(array) // 2 if index is None else index
+        if not 0 <= index < len(array):
+            raise DataError(f"{found}, so it has no slice {index}")
+        array = array[index]
+    elif index:
+        raise DataError(f"{found}, so it has no slice {index}")
     array = array.squeeze()
-    if array.dtype.kind != "c" or array.ndim not in (2, 3) or min(array.shape[-2:]) < 3 * CENTRE:
+    if array.ndim == 3 and array.shape[2] < LEAST_SIDE <= array.shape[0]:  # as in BART
+        array = array.transpose(2, 0, 1)
+    if array.dtype.kind != "c" or array.ndim not in (2, 3) or min(array.shape[-2:]) < LEAST_SIDE:
         raise DataError(
-            f"{found}, but must hold one complex slice (coils, rows, columns), with at least "
-            f"{3 * CENTRE} rows and columns"
+            f"{found}, but must hold one complex slice (coils, rows, columns) or a volume of "
+            f"them, with at least {LEAST_SIDE} rows and columns"
         )
-    kspace = torch.from_numpy(array.astype(np.complex128)).reshape(-1, *array.shape[-2:])
-    if not kspace.isfinite().all():
-        raise DataError(f"{found}, some of which are not finite")
-    centre, strength = centre_of(kspace.shape), kspace.abs().sum(0)
-    if not strength[centre].all() or strength[centre].max() < strength.max():
-        raise DataError(
-            f"{found}, but the middle {CENTRE} x {CENTRE} samples must all be measured, and "
-            "include the peak of k-space. Is it an image, or does it need an fftshift?"
-        )
-    if strength[~centre].count_nonzero() < CENTRE**2:
-        raise DataError(f"{found}, but too few of them outside the middle are measured")
+    kspace = torch.from_numpy(array.astype(np.complex128, "C")).reshape(-1, *array.shape[-2:])
+    if fault := _fault_of(kspace):
+        raise DataError(f"{found}, but {fault}")
     return kspace
+
+
+def _fault_of(kspace: Tensor) -> str | None:
+    if not kspace.isfinite().all():
+        return "some of them are not finite"
+    if kspace.abs().max() < to_images(kspace).abs().max():
+        return "they lack the sharp peak of k-space. Is it an image?"
+    if kspace.ne(0).any(0)[~centre_of(kspace)].sum() < CENTRE**2:
+        return "too few of them outside the middle are measured"
+    peak = _peak_of(kspace)
+    if not all(0.15 < at / size < 0.85 for at, size in zip(peak, kspace.shape[1:], strict=True)):
+        return f"their peak is near the edge, at {peak}. Do they need an fftshift?"
+    return None
 
 
 def split(kspace: Tensor) -> Scan:
     """Undersample a full scan. Of one with zeros for the samples that it lacks, set some aside."""
-    measured, centre = kspace.ne(0).any(0), centre_of(kspace.shape)
-    if measured.float().mean() > 0.9:
+    measured, centre = kspace.ne(0).any(0), centre_of(kspace)
+    # A full scan may be padded with zeros, and may lack the corners outside an ellipse.
+    extent = (measured.nonzero().amax(0) - measured.nonzero().amin(0) + 1).prod()
+    is_full = bool(measured.sum() > 0.75 * extent)
+    if is_full:
         y, x = _coordinates(*measured.shape)
         density = 1 / (0.15 + x * x + y * y)
         share: Tensor | float = SAMPLED * density / density.mean()
@@ -115,4 +160,4 @@ def split(kspace: Tensor) -> Scan:
         share = 1 - HELD_OUT
     seen = measured & (centre | (torch.rand(measured.shape) < share))
     scaled = kspace / combined(kspace * seen).max()  # the norm's eps is absolute
-    return Scan(scaled.to(torch.complex64), seen, measured & ~seen)
+    return Scan(scaled.to(torch.complex64), seen, measured & ~seen, centre, is_full)

@@ -2,6 +2,7 @@
 
 python examples/mri.py                     on a simulated phantom
 python examples/mri.py --data slice.npz    on your own k-space, of shape (coils, rows, columns)
+python examples/mri.py --data volume.h5    on the middle one of (slices, coils, rows, columns)
 
 It needs no other scan: the network learns to predict some of the measured samples from the rest.
 """
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import complexnorm as cn
-from kspace import DataError, Scan, centre_of, combined, phantom, read, split, to_images, to_kspace
+from kspace import DataError, Scan, combined, phantom, read, split, to_images, to_kspace
 from options import parse_with_run_options
 
 STEPS = 200
@@ -33,7 +34,7 @@ class Reconstruction(nn.Module):
 
     def __init__(self, scan: Scan) -> None:
         super().__init__()
-        blurred = to_images(scan.kspace * centre_of(scan.kspace.shape))
+        blurred = to_images(scan.kspace * scan.centre)
         self.register_buffer("sensitivities", blurred / blurred.norm(dim=0).clamp(min=1e-6))
 
         def convolution(inputs: int, outputs: int) -> nn.Conv2d:
@@ -64,7 +65,7 @@ class Reconstruction(nn.Module):
 def train(model: nn.Module, scan: Scan, steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    outer = scan.seen & ~centre_of(scan.seen.shape)
+    outer = scan.seen & ~scan.centre
     progress = trange(steps, desc="Training", unit="step")
     for _ in progress:
         hidden = outer & (torch.rand(outer.shape) < HIDDEN_FROM_INPUT)
@@ -100,15 +101,26 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--data", type=Path, metavar="FILE", help=".npy or .npz, with zeros for missing samples"
+        "--data",
+        type=Path,
+        metavar="FILE",
+        help=".npy, .npz or .h5, with zeros for missing samples",
+    )
+    parser.add_argument(
+        "--slice", type=int, help="along a volume's first axis (default: the middle one)"
     )
     arguments = parse_with_run_options(parser, STEPS)
+    if arguments.slice is not None and not arguments.data:
+        parser.error("--slice needs --data")
     torch.manual_seed(0)
     try:
-        scan = split(read(arguments.data) if arguments.data else phantom())
+        scan = split(read(arguments.data, arguments.slice) if arguments.data else phantom())
     except DataError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    print(
+        f"A {'full' if scan.is_full else 'partial'} scan, with (coils, rows, columns) = {tuple(scan.kspace.shape)}"
+    )
     seen, held_out = (f"{mask.float().mean():.1%}" for mask in (scan.seen, scan.held_out))
     print(f"Reconstructing from {seen} of k-space, and scoring on another {held_out}", flush=True)
 
@@ -121,7 +133,7 @@ def main() -> int:
     scores = {title: f"{psnr(kspace, scan):.1f} dB" for title, kspace in results.items()}
     print("PSNR on held-out samples:", ", ".join(f"{v} {k.lower()}" for k, v in scores.items()))
     panels = {f"{title}: {scores[title]}": kspace for title, kspace in results.items()}
-    if (scan.seen | scan.held_out).all():
+    if scan.is_full:
         panels["Fully sampled"] = scan.kspace
     draw(panels, arguments.out / "mri.png")
     print(f"Wrote mri.png to {arguments.out}")

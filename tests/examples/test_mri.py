@@ -2,6 +2,7 @@
 
 import re
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -28,7 +29,7 @@ def test_a_short_run_improves_on_held_out_samples_and_draws_them(run_example, tm
 @pytest.mark.parametrize("share", [1, 0.3])
 def test_held_out_samples_reach_neither_training_nor_reconstruction(share):
     full = torch.from_numpy(small_scan())
-    scan = kspace.split(full * (kspace.centre_of(full.shape) | (torch.rand(48, 48) < share)))
+    scan = kspace.split(full * (kspace.centre_of(full) | (torch.rand(48, 48) < share)))
     assert scan.held_out.any()
     assert scan.kspace[:, scan.held_out].ne(0).all()
 
@@ -42,6 +43,15 @@ def test_held_out_samples_reach_neither_training_nor_reconstruction(share):
     assert torch.equal(reconstruction(), expected)
 
 
+def save_h5(file, **arrays):
+    with h5py.File(file, "w") as h5:
+        h5.update(arrays)
+
+
+def as_records(k):
+    return k.view([("real", "<f4"), ("imag", "<f4")])
+
+
 @pytest.mark.parametrize(
     "save",
     [
@@ -49,17 +59,54 @@ def test_held_out_samples_reach_neither_training_nor_reconstruction(share):
         lambda file, k: np.save(file, np.asfortranarray(k[None]).astype(">c16") * 1e-30),
         lambda file, k: np.savez(file, k),
         lambda file, k: np.savez_compressed(file, mask=k != 0, kspace=k),
+        lambda file, k: np.save(file, k.transpose(1, 2, 0)[:, :, None]),
+        lambda file, k: np.save(file, np.stack([k.real, k.imag], -1)),
+        lambda file, k: np.save(file, np.stack([0 * k, k, 0 * k])),
+        lambda file, k: save_h5(file, kspace=np.stack([0 * k, k]), ismrmrd_header="<xml/>"),
+        lambda file, k: save_h5(file, raw=as_records(k)),
     ],
 )
 def test_any_way_of_saving_gives_the_same_scan(save, tmp_path):
     array = small_scan()
-    with (tmp_path / "scan").open("wb") as file:
+    with (tmp_path / "scan").open("w+b") as file:
         save(file, array)
     scans = []
     for source in (kspace.read(tmp_path / "scan"), torch.from_numpy(array)):
         torch.manual_seed(0)
         scans.append(vars(kspace.split(source)))
     torch.testing.assert_close(*scans)
+
+
+def test_volume_of_one_coil_is_not_taken_for_coils(tmp_path):
+    volume = small_scan()
+    save_h5(path := tmp_path / "scan.h5", kspace=volume, ismrmrd_header="<xml/>")
+    for index, expected in ((None, 1), (0, 0), (2, 2)):
+        np.testing.assert_array_equal(kspace.read(path, index), volume[expected, None])
+    with pytest.raises(kspace.DataError, match="no slice 3"):
+        kspace.read(path, 3)
+
+
+LINES = torch.arange(96) - 48
+
+
+@pytest.mark.parametrize(
+    ("change", "is_full", "centre"),
+    [
+        (lambda k: k.roll(8, 1), True, 16 * 16),
+        (lambda k: k * (LINES.abs() < 36), True, 16 * 16),
+        (lambda k: k * (LINES > -24), True, 16 * 16),
+        (lambda k: k * (LINES**2 + LINES[:, None] ** 2 <= 47**2), True, 16 * 16),
+        (lambda k: k * ((LINES.abs() < 3) | (LINES % 4 == 0)), False, 16 * 5),
+    ],
+    ids=["off centre", "padded", "partial Fourier", "elliptical", "few central lines"],
+)
+def test_scans_as_scanners_give_them(change, is_full, centre, tmp_path):
+    np.save(tmp_path / "scan.npy", change(kspace.phantom(96)).numpy())
+    scan = kspace.split(kspace.read(tmp_path / "scan.npy"))
+    assert (scan.is_full, scan.centre.sum()) == (is_full, centre)
+    assert scan.seen.float().mean() < 0.3
+    power = scan.kspace.abs().square()
+    assert power[:, scan.centre].sum() > 0.5 * power.sum()
 
 
 def test_one_coil_needs_no_axis(run_example, tmp_path):
@@ -72,18 +119,25 @@ def test_one_coil_needs_no_axis(run_example, tmp_path):
     [
         (lambda file, k: None, "cannot read"),
         (lambda file, k: file.write(b"PK\x03\x04 cut off"), "cannot read"),
-        (lambda file, k: file.write(b"some text"), "cannot read"),
+        (lambda file, k: file.write(b"some text"), "as a .npy, .npz or .h5 file"),
+        (lambda file, k: save_h5(file, a=k, b=k), 'no array "kspace"'),
+        (lambda file, k: save_h5(file, **{"dataset/data": k}), "one complex slice"),
         (lambda file, k: np.savez(file, a=k, b=k), 'no array "kspace"'),
         (lambda file, k: np.save(file, k.real), "float32 values"),
-        (lambda file, k: np.save(file, np.stack([k, k])), "one complex slice"),
-        (lambda file, k: np.save(file, k.transpose(1, 2, 0)), "(coils, rows, columns)"),
+        (lambda file, k: np.save(file, np.stack([[k, k]] * 2)), "one complex slice"),
+        (lambda file, k: np.save(file, k.transpose(1, 0, 2)), "(coils, rows, columns)"),
+        (lambda file, k: np.save(file, kspace.to_images(torch.from_numpy(k))), "an image"),
+        (lambda file, k: np.save(file, 0 * k), "too few"),
         (lambda file, k: np.save(file, k * np.nan), "not finite"),
         (lambda file, k: np.save(file, np.fft.ifftshift(k, (1, 2))), "fftshift"),
-        (lambda file, k: np.save(file, k * kspace.centre_of(k.shape).numpy()), "too few"),
+        (
+            lambda file, k: np.save(file, k * kspace.centre_of(torch.from_numpy(k)).numpy()),
+            "too few",
+        ),
     ],
 )
 def test_bad_file_is_explained(write, cause, run_example, tmp_path):
-    with (tmp_path / "scan").open("wb") as file:
+    with (tmp_path / "scan").open("w+b") as file:
         write(file, small_scan())
     status, output = run_example(mri, "--data", tmp_path / "scan")
     assert status == 1
