@@ -11,10 +11,16 @@ import complexnorm as cn
 
 from .table import Row
 
-_BASELINES = {
-    "real": "torch's real layer (no whitening)",
-    "compiled": "torch.compile of a plain layer",
-    "eager": "fastest eager layer",
+# The rows that the chart and the manual show.
+_HEADLINES = {
+    "large": "Batch norm, 120 MiB",
+    "medium": "Batch norm, 16 MiB",
+    "medium, channels last": "The same, channels last",
+    "frame": "Batch norm, one frame",
+    "instance": "Instance norm",
+    "group": "Group norm",
+    "layer": "Layer norm",
+    "rms": "RMS norm",
 }
 
 
@@ -67,21 +73,21 @@ def main_table(rows: Sequence[Row]) -> str:
 def draw_chart(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure  # only the chart needs it
 
-    figure = Figure(figsize=(9, 1.4 + 0.5 * len(rows)), layout="constrained")
+    rows = [row for name in _HEADLINES for row in rows if row.case == name] or rows
+    series = {
+        "training step": [row.speedup("real") or 0 for row in rows],
+        "eval": [row.eval_speedup for row in rows],
+    }
+    figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for slot, (baseline, label) in enumerate(_BASELINES.items()):
-        bars = [(i, s) for i, row in enumerate(rows) if (s := row.speedup(baseline))]
-        if bars:
-            places, widths = [i + 0.28 * (slot - 1) for i, _ in bars], [s - 1 for _, s in bars]
-            drawn = axes.barh(places, widths, 0.26, left=1, label=label)
-            axes.bar_label(drawn, [f"{s:.1f}x" for _, s in bars], padding=3, fontsize=8)
-    ticks = [0.5, 1, 2, 5, 10, 20, 50]
-    axes.set_xscale("log")
-    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    for shift, (label, speedups) in zip((-0.2, 0.2), series.items(), strict=True):
+        bars = axes.barh([i + shift for i in range(len(rows))], speedups, 0.38, label=label)
+        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), [row.case for row in rows])
+    axes.set_yticks(range(len(rows)), [_HEADLINES.get(row.case, row.case) for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel("speed-up of a training step (left of 1x, complexnorm is slower)")
+    axes.margins(x=0.08)
+    axes.set_xlabel("speed-up over torch's real layer, which does not whiten")
     axes.set_title(f"{machine['device']}, {machine['threads']} threads, torch {machine['torch']}")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=110)

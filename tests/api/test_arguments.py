@@ -127,3 +127,9 @@ def test_global_statistics_must_exist():
     norm.use_global_stats = True
     with pytest.raises(ValueError, match="use_global_stats"):
         norm(Z)
+
+
+@pytest.mark.skipif(not hasattr(torch, "bcomplex32"), reason="this torch has no bcomplex32")
+def test_complex_dtype_without_kernels_is_named():
+    with pytest.raises(TypeError, match=r"no kernels in torch\.bcomplex32"):
+        cn.ComplexBatchNorm(3)(torch.empty(4, 3, dtype=torch.bcomplex32))

@@ -49,6 +49,10 @@ def check_parts(input: Input, layout: int) -> tuple[Tensors, int, int]:
         raise ValueError(f"input's parts must share shape, dtype and device, got {describe(input)}")
     if is_pair or x.dtype in _COMPLEX_DTYPES:
         return parts, COMPLEX_OR_PAIR, x.ndim
+    if x.is_complex():
+        raise TypeError(
+            f"input has no kernels in {x.dtype}. Pass its parts, as a tuple or with a layout."
+        )
     if x.dtype not in REAL_DTYPES:
         raise TypeError(f"input must be {_FORMS}, got {describe(x)}")
     if layout == COMPLEX_OR_PAIR:
