@@ -159,7 +159,7 @@ def compiled(case: Case) -> Contender:
 
 
 def floor(x: Pair, g: Pair, repeats: int = 1) -> Step:
-    """A yardstick of plain traffic: torch moves five tensor sizes, two of them into fresh memory."""
+    """A yardstick of plain traffic: torch moves five tensor sizes, two of them fresh."""
     (halves,), (gradient,) = pack(x, "halves"), pack(g, "halves")
     return lambda: [(halves * 2, halves + gradient) for _ in range(repeats)]
 

@@ -118,9 +118,8 @@ def main() -> int:
     except DataError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    print(
-        f"A {'full' if scan.is_full else 'partial'} scan, with (coils, rows, columns) = {tuple(scan.kspace.shape)}"
-    )
+    kind = "full" if scan.is_full else "partial"
+    print(f"A {kind} scan, with (coils, rows, columns) = {tuple(scan.kspace.shape)}")
     seen, held_out = (f"{mask.float().mean():.1%}" for mask in (scan.seen, scan.held_out))
     print(f"Reconstructing from {seen} of k-space, and scoring on another {held_out}", flush=True)
 

@@ -32,6 +32,7 @@ Z = oracle.sample((4, 3, 5))
         ("activation", nn.Softmax(1), TypeError),
         ("activation", nn.ReLU, TypeError),
         ("activation", "relu", TypeError),
+        ("activation", type("modReLU", (nn.Module,), {})(), TypeError),
         ("activation", cn.ModReLU(6), ValueError),
         ("activation", cn.ModReLU(3, channel_dim=2), ValueError),
         ("activation", nn.PReLU(6), ValueError),

@@ -105,6 +105,16 @@ class Logging(Norm):
         return super().forward(z)
 
 
+class Reporting(Norm):
+    def __init__(self):
+        super().__init__()
+        self.report = [].append
+
+    def forward(self, z):
+        self.report(len(z))
+        return super().forward(z)
+
+
 def hooked():
     module = Norm()
     module.child.register_forward_hook(lambda *_: None)
@@ -113,7 +123,13 @@ def hooked():
 
 @pytest.mark.parametrize(
     ("build", "reason"),
-    [(Counting, "count"), (Keeping, "records"), (Logging, "records"), (hooked, "has hooks")],
+    [
+        (Counting, "count"),
+        (Keeping, "records"),
+        (Logging, "records"),
+        (Reporting, "records"),
+        (hooked, "has hooks"),
+    ],
 )
 def test_module_that_does_more_than_the_rule_is_left_alone(build, reason):
     module = build()
@@ -183,6 +199,12 @@ def test_pickle_opens_without_a_rule_that_has_no_name():
 def test_own_forward_runs_after_a_change_that_the_proof_did_not_see(change):
     assert_runs(module := with_rule(), True)
     change(module)
+    assert_runs(module, False)
+
+
+def test_own_forward_runs_after_its_class_is_patched(monkeypatch):
+    module = with_rule()
+    monkeypatch.setattr(Norm, "forward", lambda self, z: 2 * z)
     assert_runs(module, False)
 
 

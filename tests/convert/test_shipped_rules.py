@@ -73,6 +73,66 @@ def test_rule_is_found_and_equals_the_original_after_training(name, monkeypatch)
     assert_same_results(module, truth, z)
 
 
+def crelu(z):
+    return torch.complex(z.real.relu(), z.imag.relu())
+
+
+def clipping_gradients(z):
+    if (y := crelu(z)).requires_grad:
+        y.register_hook(lambda g: g.sgn() * g.abs().clamp_max(100))
+    return y
+
+
+class ClampedModReLU(torchcvnn.nn.modReLU):
+    def forward(self, z):
+        return (z.abs() + self.b.clamp_min(-2)).relu() * z.sgn()
+
+
+class RoughModReLU(torchcvnn.nn.modReLU):
+    def forward(self, z):
+        return (z.abs() + self.b).relu() * z / z.abs().clamp_min(1e-8)
+
+
+class Switchable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("step", torch.tensor(0))
+
+    def forward(self, z):
+        return z if self.step == 12345 else crelu(z)
+
+
+MERLIN = public.MerlinInstanceNormalization2d().forward
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (partial(F.leaky_relu, negative_slope=0.01), partial(F.leaky_relu, negative_slope=0.5)),
+        (lambda x: F.leaky_relu(x, 0.01), lambda x: F.leaky_relu(x, 0.5)),
+        (lambda x: x.relu(), lambda x: x.tanh()),
+    ],
+)
+def test_another_function_as_a_setting_is_noticed(first, second):
+    module = cn.convert(on_each_part(first)(), example=(z := oracle.sample(SHAPE),))
+    assert ruled.rule_of(module)
+    module.function = (truth := on_each_part(second)()).function
+    assert torch.equal(module(z), truth(z))
+
+
+def test_output_of_a_frozen_call_and_the_bias_may_be_overwritten():
+    z = oracle.sample(SHAPE).requires_grad_()
+    gelu, mod_relu = cn.convert(
+        nn.Sequential(torchcvnn.nn.CGELU(), torchcvnn.nn.modReLU()), example=(z,)
+    )
+    with torch.no_grad():
+        y = gelu(z)
+    y = mod_relu(y.add_(z))
+    with torch.no_grad():
+        mod_relu.b -= 100
+    assert torch.autograd.grad(y.abs().sum(), z)[0].all()
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_rule_serves_what_a_drop_in_gives_it(memory_format):
     model = nn.Sequential(torchcvnn.nn.BatchNorm2d(8), torchcvnn.nn.modReLU())
@@ -91,6 +151,16 @@ def test_rule_serves_what_a_drop_in_gives_it(memory_format):
         on_each_part(F.relu6),
         on_each_part(partial(F.gelu, approximate="tanh")),
         partial(Function, lambda z: torch.complex(z.real.relu(), z.imag)),
+        partial(Function, lambda z: z if torch.rand(()) < 0.001 else crelu(z)),
+        partial(Function, lambda z: crelu(z) if torch.is_grad_enabled() else z),
+        on_each_part(lambda x: x.nan_to_num().relu()),
+        RoughModReLU,
+        partial(Function, lambda z: torch.cat([MERLIN(part) for part in z.split(64, 3)], 3)),
+        partial(Function, lambda z: z if z[0, 0].numel() == 1 else MERLIN(z)),
+        partial(Function, clipping_gradients),
+        ClampedModReLU,
+        Switchable,
+        type("Registered", (torchcvnn.nn.modReLU,), {"__init_subclass__": lambda cls, key: None}),
         partial(Function, lambda z: torch.view_as_complex(torch.view_as_real(z).relu())),
     ],
 )

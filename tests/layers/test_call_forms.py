@@ -27,7 +27,9 @@ LAYERS = [
 def test_two_arguments_are_a_pair(build):
     layer, pair = build(4).eval(), to_form(Z, "pair")
     torch.testing.assert_close(layer(*pair), layer(pair), rtol=0, atol=0)
-    torch.testing.assert_close(cn.for_inference(layer)(*pair), layer(pair))
+    plain = cn.for_inference(layer)
+    for found in (plain(*pair), plain(pair[0], imag=pair[1])):
+        torch.testing.assert_close(found, layer(pair))
 
 
 @pytest.mark.parametrize("build", LAYERS)

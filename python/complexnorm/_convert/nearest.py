@@ -19,7 +19,7 @@ from .._routes.functional import (
 )
 from .inputs import Arguments, Inputs
 from .proof import isolation
-from .rule_proof import copy_of, noise_like
+from .trials import copy_of, noise_like
 
 _NATIVE: dict[Kind, str] = {
     "batch": "ComplexBatchNorm",
@@ -116,6 +116,7 @@ class _Native(NamedTuple):
 
 def _natives(probe: Probe, eps: float) -> Iterator[_Native]:
     shape = probe.like.shape
+    counts = [n for name, n in vars(probe.module).items() if "group" in name and type(n) is int]
     yield _Native("rms", {}, -1, partial(complex_rms_norm, normalized_shape=shape[-1], eps=eps))
     for statistic in _STATISTICS:
         settings: dict[str, Any] = {"eps": eps, **statistic}
@@ -132,7 +133,7 @@ def _natives(probe: Probe, eps: float) -> Iterator[_Native]:
                     complex_batch_norm, running_mean=None, running_cov=None, training=True, **at
                 ),
             )
-            for groups in sorted({1, getattr(probe.module, "num_groups", 1), shape[dim]}):
+            for groups in sorted({1, shape[dim], *counts}):
                 group = partial(complex_group_norm, num_groups=groups, **at)
                 if groups == shape[dim]:
                     yield _Native("instance", options, dim, group)

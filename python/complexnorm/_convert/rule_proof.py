@@ -5,12 +5,13 @@ a small difference nor carries a value across the kink of a ReLU.
 """
 
 import contextlib
-import copy
 import inspect
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
@@ -18,16 +19,17 @@ from torch.utils._pytree import tree_flatten
 from .._core.containers import tensors_in
 from .._core.torch_private import is_compiled, version_of
 from .._rules import outline
-from .._rules.ruled import Orders, Proof, Rule, has_hooks_inside, own_class, set_rule
+from .._rules.ruled import Orders, Proof, Rule, has_hooks_inside, own_class
 from .._rules.shipped import LEAST_MODULUS, any_mod_relu
 from .inputs import Arguments, Inputs
 from .proof import CannotRun, Mismatch, Observations, isolation
 from .recognition import Refusal
+from .trials import copy_of, is_float, noise_like, perturbed, trials_for, widened, with_nan
 
 # Of the largest value. Even in float64 a module may round some steps to float32.
 _TOLERANCES = {torch.float64: 2e-5, torch.float32: 1e-3}
 _TOLERANCE_OF_16_BITS = 5e-2
-_SCALES = (1e-6, 1e-3, 1e3)  # for eps, and for clamps
+_GRADIENT_SCALE = 1e3  # large, so that a hook which clips gradients shows
 
 
 def check_can_have_rule(module: nn.Module, inputs: Inputs | None) -> Inputs:
@@ -37,6 +39,12 @@ def check_can_have_rule(module: nn.Module, inputs: Inputs | None) -> Inputs:
         raise Refusal("its forward was replaced or compiled")
     if any("parametrizations" in member._modules for member in module.modules()):
         raise Refusal("it has parametrisations")
+    if any("__init_subclass__" in vars(base) for base in own_class(module).__mro__[:-1]):
+        raise Refusal("its class watches for subclasses, and a rule would make one")
+    try:
+        outline.of_module(module)
+    except (TypeError, ValueError) as error:
+        raise Refusal(str(error)) from None
     if inputs is None:
         raise Refusal("the example does not call it")
     if inputs.objection:
@@ -76,39 +84,6 @@ def is_one_call_on_parts(module: nn.Module, arguments: Arguments) -> bool:
 
 def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return own_class(module).forward(module, *args, **kwargs)
-
-
-def copy_of(module: nn.Module, is_wide: bool = False) -> nn.Module:
-    """Copy it without hooks, graphs or a rule, and with gradients for all parameters."""
-    copies: dict[int, Any] = {}
-    for member in module.modules():
-        for name, value in {**vars(member), **outline.attributes_of(member)}.items():
-            if isinstance(value, Tensor):
-                data = (_widened(value) if is_wide else value).detach().clone()
-                is_learned = isinstance(value, nn.Parameter)
-                copies[id(value)] = nn.Parameter(data, _is_float(data)) if is_learned else data
-            elif name.endswith("_hooks") and isinstance(value, dict):
-                copies[id(value)] = type(value)()
-    duplicate = copy.deepcopy(module, copies)
-    set_rule(duplicate, None)
-    return duplicate
-
-
-def _is_float(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float64)) if _is_float(x) else x
-
-
-def noise_like(x: Tensor, scale: float = 1) -> Tensor:
-    """Draw correlated parts with a mean. A mask or an index stays as it is."""
-    if not _is_float(x):
-        return x
-    u, v = torch.randn(2, *x.shape, dtype=torch.float64)
-    noise = torch.complex(u + 0.5, 0.5 * u + v - 0.25) if x.is_complex() else u + 0.5
-    return torch.empty_like(x).copy_(scale * noise)
 
 
 def _away_from_zero(z: Tensor) -> Tensor:
@@ -170,7 +145,7 @@ def _outputs(module: nn.Module, arguments: Arguments, function: Rule = own_forwa
 
 
 def _is_wide(arguments: Arguments) -> bool:
-    return any(x.dtype.to_real() == torch.float64 for x in tensors_in(arguments) if _is_float(x))
+    return any(x.dtype.to_real() == torch.float64 for x in tensors_in(arguments) if is_float(x))
 
 
 def _runs(module: nn.Module, rule: Rule, arguments: Arguments) -> bool:
@@ -180,64 +155,21 @@ def _runs(module: nn.Module, rule: Rule, arguments: Arguments) -> bool:
 
 
 def _compare_values(module: nn.Module, rule: Rule, arguments: Arguments) -> None:
-    if _runs(module, rule, wide := arguments.map(_widened)):
+    fits = partial(_runs, module, rule)
+    if fits(wide := arguments.map(widened)):
         arguments = wide
-    for number, (title, trial) in enumerate(_trials(module, rule, arguments)):
+    dtypes = [x.dtype.to_real() for x in tensors_in(arguments) if is_float(x)]
+    tolerance = max((_TOLERANCES.get(d, _TOLERANCE_OF_16_BITS) for d in dtypes), default=1e-3)
+    for number, (title, trial, spread) in enumerate(trials_for(arguments, fits)):
         if rule is any_mod_relu:
             trial = trial.map(_away_from_zero)
-        # Each change of the state is followed by its opposite, so that a bias gets both signs.
-        perturbed = _perturbed(copy_of(module, _is_wide(trial)), number // 2, (-1) ** number)
-        expected, found = (_observe(perturbed, each, trial) for each in (own_forward, rule))
-        dtypes = [x.dtype.to_real() for x in tensors_in(trial) if _is_float(x)]
-        tolerance = max(
-            [_TOLERANCES.get(dtype, _TOLERANCE_OF_16_BITS) for dtype in dtypes], default=1e-3
-        )
-        again = partial(_observe, perturbed, own_forward, trial.map(_nudged))
+        changed = perturbed(copy_of(module, _is_wide(trial)), number // 2, spread * (-1) ** number)
+        expected, found = (_observe(changed, each, trial) for each in (own_forward, rule))
+        again = partial(_observe, changed, own_forward, trial.map(_nudged))
         _check_agreement(expected, found, again, f"{title}, with other parameters", tolerance)
-
-
-def _trials(module: nn.Module, rule: Rule, arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
-    small = _resized(module, rule, arguments, lambda axis: 7 + axis)
-    yield "another size", small.map(noise_like)
-    yield "another size", small.map(noise_like)
-    yield "the example", arguments
-    yield "a small size", _resized(module, rule, small, lambda axis: 1 + axis).map(noise_like)
-    for scale in _SCALES:
-        yield f"values near {scale:g}", small.map(partial(noise_like, scale=scale))
-    yield "zeros", small.map(lambda x: noise_like(x, 0))
-    yield (
-        "some zeros",
-        small.map(lambda x: noise_like(x) * (torch.rand(x.shape) < 0.5).to(x.device)),
-    )
-
-
-def _resized(
-    module: nn.Module, rule: Rule, arguments: Arguments, size_of: Callable[[int], int]
-) -> Arguments:
-    """Give each axis another size, if both the module and the rule take that."""
-    for axis in range(max((x.ndim for x in tensors_in(arguments)), default=0)):
-        old = next(x.shape[axis] for x in tensors_in(arguments) if x.ndim > axis)
-
-        def resize(x: Tensor, axis: int = axis, old: int = old) -> Tensor:
-            if x.ndim <= axis or x.shape[axis] != old or old == 0:
-                return x
-            return x.index_select(axis, torch.arange(size_of(axis), device=x.device) % old)
-
-        if _runs(module, rule, resized := arguments.map(resize)):
-            arguments = resized
-    return arguments
-
-
-@torch.no_grad()
-def _perturbed(module: nn.Module, seed: int, sign: int) -> nn.Module:
-    generator = torch.Generator().manual_seed(seed)
-    for tensor in filter(_is_float, (*module.parameters(), *module.buffers())):
-        if isinstance(tensor, nn.Parameter) or not tensor.any():
-            noise = torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator)
-            tensor += sign * 0.5 * noise.to(tensor.device)
-        else:  # it may be a covariance, which has to stay one
-            tensor *= 1.3**sign
-    return module
+    if fits(trial := with_nan(arguments)):
+        expected, found = (_outputs(module, trial, each) for each in (own_forward, rule))
+        _check_agreement(expected, found, lambda: expected, "input with NaN", tolerance)
 
 
 def _observe(module: nn.Module, function: Rule, arguments: Arguments) -> Observations:
@@ -245,18 +177,26 @@ def _observe(module: nn.Module, function: Rule, arguments: Arguments) -> Observa
 
     def step(mode: str) -> Observations:
         duplicate.train(mode == "training")
-        leaves = arguments.map(lambda x: x.detach().requires_grad_(_is_float(x)))
-        given, before = leaves.map(Tensor.clone), _records(duplicate)
-        torch.default_generator.manual_seed(0)
+        leaves = arguments.map(lambda x: x.detach().requires_grad_(is_float(x)))
+        given = leaves.map(Tensor.clone)
+        before, draws = _records(duplicate), _generators(given)
         outputs = tensors_in(function(duplicate, *given.args, **given.kwargs))
         if function is own_forward and _records(duplicate) != before:
             raise Refusal("it records something in forward")
+        if function is own_forward and _generators(given) != draws:
+            raise Refusal("it draws random numbers")
+        with torch.no_grad():
+            given = arguments.map(Tensor.clone)
+            inferred = tensors_in(function(copy_of(duplicate), *given.args, **given.kwargs))
         seen = {f"output {k}": y.detach() for k, y in enumerate(outputs)}
+        seen |= {f"output {k} under no_grad": y for k, y in enumerate(inferred)}
         wanted = {f"input {k}": x for k, x in enumerate(tensors_in(leaves))}
         wanted |= dict(duplicate.named_parameters())
         wanted = {name: tensor for name, tensor in wanted.items() if tensor.requires_grad}
         torch.default_generator.manual_seed(1)
-        terms = [(y * noise_like(y.detach())).real.sum() for y in outputs if _is_float(y)]
+        terms = [
+            (y * noise_like(y.detach(), _GRADIENT_SCALE)).real.sum() for y in outputs if is_float(y)
+        ]
         loss = sum(terms, torch.zeros((), requires_grad=True))
         gradients = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
         seen |= {f"gradient of {name}": g for name, g in zip(wanted, gradients, strict=True)}
@@ -281,12 +221,28 @@ def _records(module: nn.Module) -> list[Any]:
         places += [own, dict(vars(kind))]
         if inspect.isfunction(forward := inspect.unwrap(kind.forward)):
             places += map(dict, inspect.getclosurevars(forward)[:2])
-    return [outline.of_setting(place, lambda t: (id(t), version_of(t))) for place in places]
+
+    def identity(value: Any) -> Any:
+        return (id(value), version_of(value)) if isinstance(value, Tensor) else type(value)
+
+    return [outline.of_setting(place, identity) for place in places]
+
+
+def _generators(arguments: Arguments) -> list[Any]:
+    devices = {x.device for x in tensors_in(arguments) if x.is_cuda}
+    states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)
+    numpy_state: Any = np.random.get_state()
+    return [
+        random.getstate(),
+        numpy_state[1].tobytes(),
+        numpy_state[2],
+        *(s.numpy().tobytes() for s in states),
+    ]
 
 
 def _nudged(x: Tensor) -> Tensor:
     """Change it by about one rounding of float32."""
-    return x * (1 + 2e-7 * torch.randn(x.shape, dtype=torch.float64)).to(x) if _is_float(x) else x
+    return x * (1 + 2e-7 * torch.randn(x.shape, dtype=torch.float64)).to(x) if is_float(x) else x
 
 
 def _check_agreement(
@@ -305,7 +261,7 @@ def _check_agreement(
     for label, value in expected.items():
         if label not in found or found[label].shape != value.shape:
             raise Mismatch(f"the rule's {label} has another shape on {title}")
-        value, counts = _widened(value * 1.0), value.isfinite()
+        value, counts = widened(value * 1.0), value.isfinite()
         error = largest(found[label] * 1.0 - value, counts)
         allowed = tolerance * largest(value, counts) + 1e-12
         if not error <= allowed:

@@ -136,9 +136,10 @@ class _Surveyor:
     def _try_shipped_rules(self, module: nn.Module) -> bool:
         inputs = self._inputs.get(module)
         calls = inputs.calls.values() if inputs and _is_small(module) else ()
-        if not any(
-            len(c.args) == 1 and any(x.is_complex() for x in tensors_in(c.args)) for c in calls
-        ):
+        if not any(x.is_complex() for call in calls for x in tensors_in(call)):
+            return False
+        if not all(call.args for call in calls):
+            self._objections[module] = "the shipped rules take no keyword arguments"
             return False
         if is_one_call_on_parts(module, next(iter(calls))):  # which no rule would speed up
             return False
@@ -197,7 +198,8 @@ class _Surveyor:
             self._settled.update(module._modules[name] for pair in pairs for name in pair.names)  # type: ignore[misc]
 
     def _name(self, module: nn.Module) -> None:
-        if any(member in self._found.rows for member in module.modules()):
+        named = [member for member in module.modules() if member in self._found.rows]
+        if any(m not in self._found.proofs or has_name_of_norm(m) for m in named):
             return
         if looks_like_complex_norm(module, self._inputs):
             reason = f"no drop-in has its state, and {self._why_no_rule(module)}"

@@ -21,6 +21,8 @@ Activation = nn.Module
 # A subclass can be fused too, unless it has a forward of its own.
 _FUSABLE = (nn.ReLU.forward, nn.LeakyReLU.forward, nn.PReLU.forward)
 _NOT_ELEMENTWISE = (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d, nn.GLU, nn.Linear)
+_COMPLEX_LIBRARIES = ("torchcvnn.", "complextorch.", "cplxmodule.", "complexPyTorch.", "complexNN.")
+_COMPLEX_NAMES = ("modrelu", "zrelu", "cardioid")
 
 
 def check_activation(activation: object, channels: int, in_place: bool) -> None:
@@ -37,8 +39,16 @@ def check_activation(activation: object, channels: int, in_place: bool) -> None:
                 f"activation must have 1 or {channels} {'slopes' if is_prelu else 'biases'}, one "
                 f"for each complex channel, got {count}"
             )
-    elif in_place and type(activation).forward in _FUSABLE and not _slope_of(activation):
-        raise ValueError(inplace.WITH_RELU)
+    elif (kind := type(activation)).forward in _FUSABLE:
+        if in_place and not _slope_of(activation):
+            raise ValueError(inplace.WITH_RELU)
+    elif kind.__module__.startswith(_COMPLEX_LIBRARIES) or kind.__name__.lower().endswith(
+        _COMPLEX_NAMES
+    ):
+        raise TypeError(
+            f"activation is called on real parts, but {kind.__name__} is made for complex values. "
+            "Use complexnorm.ModReLU(), or put it after the norm."
+        )
 
 
 def _slope_of(activation: Activation) -> float:

@@ -14,11 +14,7 @@ from .._core.torch_private import under_func_transform
 def checked_call(input: Input, form: Form, spec: Spec, state: State) -> Call:
     is_native_batch_norm = spec.pooling == BATCH and spec.packings == NATIVE
     parts, found = check_input(input, form, "num_features" if is_native_batch_norm else "")
-    if is_distributed(parts[0]) or is_distributed(parts[-1]):
-        cure = "Call the layer on input.to_local()"
-        if spec.pooling == BATCH:
-            cure += ", and for a share of the batch use complexnorm.convert_sync_batchnorm(model)"
-        raise TypeError(f"input must be an ordinary tensor, got a DTensor. {cure}.")
+    check_is_local(parts, can_sync=spec.pooling == BATCH)
     if form.row is not None and len(form.row) > 1:
         state = flatten_rows(state, spec, form.row)
     call = Call(parts, found, spec, state)
@@ -26,6 +22,14 @@ def checked_call(input: Input, form: Form, spec: Spec, state: State) -> Call:
     if spec.pooling == GROUP:
         check_batch_axis(found.channel_dim)
     return _checked_batch(call) if spec.pooling == BATCH and spec.batch_statistics else call
+
+
+def check_is_local(input: Tensors, can_sync: bool = False) -> None:
+    if is_distributed(input[0]) or is_distributed(input[-1]):
+        cure = "Call the layer on input.to_local()"
+        if can_sync:
+            cure += ", and for a share of the batch use complexnorm.convert_sync_batchnorm(model)"
+        raise TypeError(f"input must be an ordinary tensor, got a DTensor. {cure}.")
 
 
 def flatten_rows(state: State, spec: Spec, row: tuple[int, ...]) -> State:

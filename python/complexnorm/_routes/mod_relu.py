@@ -15,7 +15,7 @@ from .._kernels import ops
 from .._kernels.loader import has_kernels
 from .._reference.forms import join_parts, split_parts
 from .._reference.mod_relu import along_axis, on_parts
-from .checked import check_beside, check_shape
+from .checked import check_beside, check_is_local, check_shape
 from .functional import AnyForm
 from .public_ops import refuse_transforms
 
@@ -42,6 +42,7 @@ def mod_relu(
 
 def run(input: Tensors, form: Form, bias: Tensor) -> Tensors:
     """Run a call whose input has been checked."""
+    check_is_local(input)
     check_shape("bias", (bias,), [(1,), (channels_of(input, form),)], "the input's channels")
     check_beside("bias", bias, input[0].device)
     if _suits_kernels(input, bias):

@@ -2,13 +2,17 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Hashable
-from types import ModuleType
+from collections.abc import Callable, Hashable, Iterable
+from enum import Enum
+from functools import partial
+from logging import Logger
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 PROOF = "_complexnorm_proof"  # the attribute of a module that has a rule
+OWN_CLASS = "_complexnorm_own_class"  # and that of its class
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 # What torch and its wrappers keep on a module, which says nothing about the module's function.
@@ -49,24 +53,56 @@ def of_module(module: nn.Module) -> list[Any]:
             path,
             type(member).__qualname__,
             member.training == module.training,
-            of_setting(attributes_of(member), lambda t: (tuple(t.shape), str(t.dtype))),
+            of_setting([_of_class(type(member)), attributes_of(member)], _shape_and_dtype),
         )
         for path, member in module.named_modules(remove_duplicate=False)
     ]
 
 
-def of_setting(value: Any, of_tensor: Callable[[Tensor], Any], depth: int = 4) -> Any:
-    """Make a value that compares equal as long as the setting stays as it is."""
+def _of_class(kind: type) -> dict[str, Any]:
+    """Gather the forwards and the plain settings of the user's classes among its bases."""
+    return {
+        name: value
+        for base in reversed(kind.__mro__[:-1])
+        if not (base.__module__.startswith("torch.") or OWN_CLASS in vars(base))
+        for name, value in vars(base).items()
+        if name == "forward" or (type(value) in _PLAIN and not name.startswith("__"))
+    }
+
+
+def _shape_and_dtype(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        raise TypeError("its settings are nested too deeply to notice a change")
+    return tuple(value.shape), str(value.dtype)
+
+
+def of_setting(value: Any, of_rest: Callable[[Any], Any], depth: int = 7) -> Any:
+    """Make a value that compares equal as long as the setting stays as it is.
+
+    `of_rest` describes the tensors, and whatever lies below `depth`.
+    """
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Tensor):
-        return of_tensor(value)
-    if callable(value) or depth == 0:
-        return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, Tensor) or depth == 0:
+        return of_rest(value)
     if isinstance(value, dict):
-        return {str(key): of_setting(item, of_tensor, depth - 1) for key, item in value.items()}
-    if isinstance(value, (tuple, list, set, deque)):
-        return [of_setting(item, of_tensor, depth - 1) for item in value]
-    if hasattr(value, "__dict__") and not isinstance(value, ModuleType):
-        return of_setting(vars(value), of_tensor, depth - 1)
-    return repr(value)
+        return {str(key): of_setting(item, of_rest, depth - 1) for key, item in value.items()}
+    if not isinstance(value, (tuple, list, set, deque)):
+        value = _pieces_of(value)
+    return [of_setting(item, of_rest, depth - 1) for item in value]
+
+
+def _pieces_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, FunctionType):
+        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        constants = [constant for constant in code.co_consts if type(constant) in _PLAIN]
+        return code.co_code, *code.co_names, *constants, value.__defaults__, *cells
+    if isinstance(value, (MethodType, BuiltinFunctionType)):
+        return value.__qualname__, value.__self__
+    if isinstance(value, (type, ModuleType, nn.Module)):
+        return (getattr(value, "__name__", type(value).__name__),)
+    if isinstance(value, (Enum, Logger)) or not hasattr(value, "__dict__"):
+        return (repr(value),)
+    return type(value).__qualname__, vars(value)

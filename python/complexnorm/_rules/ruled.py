@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .._core.torch_private import call_is_only_forward, is_traced
+from .._core.torch_private import call_is_only_forward, is_traced, under_forward_ad
 from . import outline
-from .outline import PROOF
+from .outline import OWN_CLASS, PROOF
 
 Rule = Callable[..., Any]
 Orders = list[tuple[int, ...] | None]  # of the axes in memory, for each tensor of an output
@@ -50,7 +50,7 @@ def _rule_named(name: str) -> Any:
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
-    return vars(type(module)).get("_own_class", type(module))  # type: ignore[no-any-return]
+    return vars(type(module)).get(OWN_CLASS, type(module))  # type: ignore[no-any-return]
 
 
 def rule_of(module: nn.Module) -> Rule | None:
@@ -77,7 +77,7 @@ def _ruled_class(kind: Any) -> type[nn.Module]:
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler or an exporter gets the graph that it got before.
-        if not is_traced() and (served := _by_rule(self, args, kwargs)):
+        if not (is_traced() or under_forward_ad()) and (served := _by_rule(self, args, kwargs)):
             return served[0]
         return kind.forward(self, *args, **kwargs)
 
@@ -91,7 +91,7 @@ def _ruled_class(kind: Any) -> type[nn.Module]:
         "__qualname__": kind.__qualname__,
         "__reduce_ex__": lambda self, protocol: (new_ruled, (kind,), self.__getstate__()),
         "__prepare_scriptable__": without_rule,
-        "_own_class": kind,
+        OWN_CLASS: kind,
         "forward": forward,
     }
     return type(kind.__name__, (kind,), members)
@@ -102,11 +102,10 @@ def _by_rule(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     proof = vars(module).get(PROOF)
     if proof is None or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return ()
-    if has_hooks_inside(module) or outline.of_module(module) != proof.module:
-        return ()
     # A rule may refuse a size that the module takes, such as a batch of one.
     with contextlib.suppress(TypeError, ValueError, RuntimeError, IndexError, ZeroDivisionError):
-        if (orders := proof.calls.get(outline.of_arguments((args, kwargs)))) is not None:
+        is_as_proved = not has_hooks_inside(module) and outline.of_module(module) == proof.module
+        if is_as_proved and (orders := proof.calls.get(outline.of_arguments((args, kwargs)))):
             return (_in_orders(proof.rule(module, *args, **kwargs), orders),)
     return ()
 
@@ -124,6 +123,8 @@ def _in_orders(output: Any, orders: Orders) -> Any:
 
 
 def _in_order(y: Any, order: tuple[int, ...] | None) -> Any:
-    if order is None or outline.order_of(y) == order:
+    if order is None:
         return y
-    return y.permute(order).contiguous().movedim(tuple(range(y.ndim)), order)
+    if outline.order_of(y) != order:
+        y = y.permute(order).contiguous().movedim(tuple(range(y.ndim)), order)
+    return y if torch.is_grad_enabled() else y.detach()  # torch forbids later writes to such a view

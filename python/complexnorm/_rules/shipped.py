@@ -17,9 +17,13 @@ from .ruled import Rule
 LEAST_MODULUS = 1e-12
 
 
-def _tensors_of(module: nn.Module) -> list[Tensor]:
+def _state(module: nn.Module, count: int) -> list[Tensor]:
+    """Return all of its tensors. One more than the rule reads could change its function later."""
     values = [value for member in module.modules() for value in attributes_of(member).values()]
-    return [value for value in values if isinstance(value, Tensor)]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) != count:
+        raise TypeError(f"it has {len(tensors)} tensors, not {count}")
+    return tensors
 
 
 def _unbiased(weight: Tensor, eps: float, count: int) -> dict[str, Any]:
@@ -29,78 +33,84 @@ def _unbiased(weight: Tensor, eps: float, count: int) -> dict[str, Any]:
 
 
 def torchcvnn_layer_norm(module: Any, z: Tensor) -> Tensor:
-    rows = z.reshape(-1, len(module.weight))
-    settings = _unbiased(module.weight, module.eps, len(rows))
-    y = complex_batch_norm(rows, None, None, bias=module.bias, training=True, **settings)
+    weight, bias = _state(module, 2)
+    rows = z.reshape(-1, len(weight))
+    settings = _unbiased(weight, module.eps, len(rows))
+    y = complex_batch_norm(rows, None, None, bias=bias, training=True, **settings)
     return y.view(z.shape)
 
 
 def torchcvnn_rms_norm(module: Any, z: Tensor) -> Tensor:
     """Together, z and -z have no mean, and the moments that z has about zero."""
-    rows = z.reshape(-1, len(module.weight))
-    settings = _unbiased(module.weight, module.eps, len(rows))
+    (weight,) = _state(module, 1)
+    rows = z.reshape(-1, len(weight))
+    settings = _unbiased(weight, module.eps, len(rows))
     y = complex_batch_norm(torch.cat((rows, -rows)), None, None, training=True, **settings)
     return y[: len(rows)].view(z.shape).clone()  # a view would keep the other half alive
 
 
 def lucidrains_rms_norm(module: Any, z: Tensor) -> Tensor:
-    (gain,) = _tensors_of(module)
+    (gain,) = _state(module, 1)
     size = len(gain)
     return complex_rms_norm(z, size, gain * (module.scale / size**0.5), LEAST_MODULUS**2 / size)
 
 
 def merlin_instance_norm(module: Any, z: Tensor) -> Tensor:
+    _state(module, 0)
     return complex_group_norm(z, z.shape[1], eps=getattr(module, "eps", 1e-5), circular=True)
 
 
 def retnet_group_norm(module: Any, z: Tensor) -> Tensor:
-    rows, groups = z.reshape(-1, len(module.weight)), module.num_groups
-    settings = _unbiased(module.weight, module.eps, len(module.weight) // groups)
-    bias = F.pad(module.bias.unsqueeze(1), (0, 1))
+    weight, bias = _state(module, 2)
+    rows, groups = z.reshape(-1, len(weight)), module.num_groups
+    settings = _unbiased(weight, module.eps, len(weight) // groups)
+    bias = F.pad(bias.unsqueeze(1), (0, 1))
     return complex_group_norm(rows, groups, bias=bias, circular=True, **settings)
 
 
 def any_mod_relu(module: nn.Module, z: Tensor) -> Tensor:
     """The bias is the module's one tensor, in any shape that broadcasts along one axis."""
-    (bias,) = _tensors_of(module)
+    (bias,) = _state(module, 1)
     axis = next((k - bias.ndim for k, size in enumerate(bias.shape) if size > 1), -1)
-    return mod_relu(z, bias.reshape(-1), channel_dim=axis)
+    # The original does not save its bias, so the user is free to clamp it before backward.
+    return mod_relu(z, bias.reshape(-1).clone(), channel_dim=axis)
 
 
-def _on_parts(activation: Any, z: Tensor) -> Tensor:
+def _on_parts(module: nn.Module, activation: Any, z: Tensor) -> Tensor:
+    _state(module, 0)
     y = activation(torch.view_as_real(z))
     # The model may write to the result, so it must not be the tensor that backward reads.
     return torch.view_as_complex(y.clone() if hasattr(y.grad_fn, "_raw_saved_result") else y)
 
 
 def child_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    if _tensors_of(module) or not module._modules:
-        raise TypeError("it has state, or no activation as a child")
-    return _on_parts(next(module.children()), z)
+    return _on_parts(module, next(module.children(), None), z)
 
 
 def relu_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(F.relu, z)
+    return _on_parts(module, F.relu, z)
 
 
 def leaky_relu_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(lambda x: F.leaky_relu(x, getattr(module, "negative_slope", 0.01)), z)
+    return _on_parts(module, lambda x: F.leaky_relu(x, getattr(module, "negative_slope", 0.01)), z)
 
 
 def gelu_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(lambda x: F.gelu(x, approximate=getattr(module, "approximate", "none")), z)
+    return _on_parts(
+        module, lambda x: F.gelu(x, approximate=getattr(module, "approximate", "none")), z
+    )
 
 
 def silu_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(F.silu, z)
+    return _on_parts(module, F.silu, z)
 
 
 def tanh_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(torch.tanh, z)
+    return _on_parts(module, torch.tanh, z)
 
 
 def sigmoid_on_parts(module: nn.Module, z: Tensor) -> Tensor:
-    return _on_parts(torch.sigmoid, z)
+    return _on_parts(module, torch.sigmoid, z)
 
 
 # With what the table calls each.

@@ -134,8 +134,11 @@ class InferenceNorm(nn.Module):
         vars(self).update(interface)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._form is None and len(args) == 2:
-            args = (args,)
+        if self._form is None and len(args) + len(kwargs) == 2:
+            args, kwargs = (
+                ((*args, *[kwargs[name] for name in ("input", "imag")[len(args) :]]),),
+                {},
+            )
         args = bind(self, args, kwargs)
         if self._form is None:
             return self._normalize(args[0], self.arithmetic.layout or None)
