@@ -13,7 +13,10 @@ from complexnorm._rules.ruled import rule_of
 from tests.support import oracle
 from tests.support.watchers import needs_torchscript
 
+from .public_norms import PastedModReLU
+
 Z = oracle.sample((5, 7, 6))
+AXIS = -1
 
 
 class Norm(nn.Module):
@@ -23,7 +26,7 @@ class Norm(nn.Module):
         self.child = nn.Identity()
 
     def forward(self, z, factor: float = 1.0):
-        power = z.abs().square().mean(-1, keepdim=True)
+        power = z.abs().square().mean(AXIS, keepdim=True)
         return self.child(factor * z * (power + self.eps).rsqrt() * self.gain)
 
     def size(self):
@@ -202,9 +205,13 @@ def test_own_forward_runs_after_a_change_that_the_proof_did_not_see(change):
     assert_runs(module, False)
 
 
-def test_own_forward_runs_after_its_class_is_patched(monkeypatch):
+def test_own_forward_runs_after_its_class_or_a_global_is_patched(monkeypatch):
     module = with_rule()
-    monkeypatch.setattr(Norm, "forward", lambda self, z: 2 * z)
+    with monkeypatch.context() as patch:
+        patch.setattr(Norm, "forward", lambda self, z: 2 * z)
+        assert_runs(module, False)
+    assert_runs(module, True)
+    monkeypatch.setitem(globals(), "AXIS", 0)
     assert_runs(module, False)
 
 
@@ -224,7 +231,6 @@ def test_for_inference_gives_the_own_forward_back():
         torch.fx.symbolic_trace,
         lambda model: torch.export.export(model, (Z,)).module(),
         lambda model: torch.compile(model, backend="eager", fullgraph=True),
-        pytest.param(torch.jit.script, marks=needs_torchscript),
     ],
 )
 def test_tracers_get_the_own_forward(trace):
@@ -232,6 +238,13 @@ def test_tracers_get_the_own_forward(trace):
     found = trace(model)(Z)
     assert not calls
     torch.testing.assert_close(found, model(Z))
+
+
+@needs_torchscript
+def test_script_gets_the_own_forward():
+    model = cn.convert(nn.Sequential(PastedModReLU(7)), example=(z := Z[..., None],))
+    assert rule_of(model[0])
+    torch.testing.assert_close(torch.jit.script(model)(z), model(z))
 
 
 def test_second_convert_keeps_the_rule():

@@ -14,7 +14,7 @@ from .._rules.outline import attributes_of
 from .._rules.ruled import set_rule
 from .inputs import Arguments
 
-_SCALES = (1e-9, 1e-6, 1e-3, 1e3)  # for eps, and for clamps
+_SCALES = (1e-9, 1e-6, 1e-3, 1e3, 1e6)  # for eps, and for clamps
 _LONG = 300  # more than the usual chunk, window or ghost batch
 
 

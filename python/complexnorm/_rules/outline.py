@@ -97,7 +97,8 @@ def _pieces_of(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if isinstance(value, FunctionType):
         code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
-        constants = [constant for constant in code.co_consts if type(constant) in _PLAIN]
+        read = *code.co_consts, *map(value.__globals__.get, code.co_names)
+        constants = [constant for constant in read if type(constant) in _PLAIN]
         return code.co_code, *code.co_names, *constants, value.__defaults__, *cells
     if isinstance(value, (MethodType, BuiltinFunctionType)):
         return value.__qualname__, value.__self__
