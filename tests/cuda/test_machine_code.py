@@ -147,12 +147,16 @@ def test_the_rows_parameter_gradients_have_eight_loads_in_flight_and_store_once(
 
 @pytest.mark.parametrize(("stored", "most"), [("float", 160), ("BFloat16", 260)])
 @pytest.mark.parametrize("order", ["Planes", "Columns"])
-def test_whole_rounds_of_moments_are_short_and_have_no_branch(order, stored, most, passes):
+def test_whole_rounds_of_moments_are_short_and_have_no_branch(
+    order, stored, most, passes, architecture
+):
     name = f"moments_kernel<{order}<Format<{stored}, true> > >"
     (loops,) = (loops for kernel, loops in passes if kernel.name == name)
     whole = min((loop for loop in loops if count(loop, "LDG.E.128") == 4), key=len)
-    assert len(whole) <= most
-    assert count(whole, "BRA") == 0
+    # Before sm_90, nvcc checks once a round that the warp has not diverged ahead of the shuffles.
+    divergence_checks = int(order == "Columns" and architecture != "sm_90")
+    assert len(whole) <= most + 14 * divergence_checks
+    assert count(whole, "BRA") == count(whole, "BRA.DIV") <= divergence_checks
 
 
 def test_applying_to_narrower_data_needs_no_float64(passes):
