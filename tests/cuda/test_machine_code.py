@@ -153,10 +153,10 @@ def test_whole_rounds_of_moments_are_short_and_have_no_branch(
     name = f"moments_kernel<{order}<Format<{stored}, true> > >"
     (loops,) = (loops for kernel, loops in passes if kernel.name == name)
     whole = min((loop for loop in loops if count(loop, "LDG.E.128") == 4), key=len)
-    # Before sm_90, nvcc checks once a round that the warp has not diverged ahead of the shuffles.
-    divergence_checks = int(order == "Columns" and architecture != "sm_90")
-    assert len(whole) <= most + 14 * divergence_checks
-    assert count(whole, "BRA") == count(whole, "BRA.DIV") <= divergence_checks
+    # Before sm_90, nvcc puts the exit of the columns' loop in its middle, and the loop is longer.
+    exits = int(order == "Columns" and architecture != "sm_90")
+    assert len(whole) <= most + 14 * exits
+    assert count(whole, "BRA") <= exits
 
 
 def test_applying_to_narrower_data_needs_no_float64(passes):
