@@ -60,7 +60,8 @@ def is_traced() -> bool:
 
 def is_exporting() -> bool:
     """As torch.compiler.is_exporting, which torch 2.11 also holds true under torch.compile."""
-    return torch.compiler._is_exporting_flag
+    flag: bool = getattr(torch.compiler, "_is_exporting_flag", True)  # the newest torch has none
+    return flag and torch.compiler.is_exporting()
 
 
 def under_onnx_export() -> bool:
