@@ -104,8 +104,11 @@ def _run(op: Any, call: Call, *arguments: Any) -> Any:
     try:
         return op(*operands_of(call), *arguments)
     except RuntimeError as error:
-        if "complexnorm could not allocate" in str(error):  # the stable ABI loses its type
+        # An exception may lose its type on the way through the stable ABI.
+        if "complexnorm could not allocate" in str(error):
             raise torch.OutOfMemoryError(str(error)) from None
+        if str(error).startswith("complexnorm: expected"):
+            raise ValueError(str(error)) from None
         raise
 
 
