@@ -2,8 +2,11 @@
 
 // Marks code that host, device and every instruction set share. Forced inlining is a matter of
 // correctness: a copy emitted for AVX-512 could otherwise be the one that the linker keeps.
+// Under GCC's -fno-weak each file keeps its own copies, so nothing needs to be forced.
 #ifdef __CUDACC__
 #define CN_INLINE __host__ __device__ __forceinline__
+#elif defined(__GXX_WEAK__) && !__GXX_WEAK__
+#define CN_INLINE inline
 #else
 #define CN_INLINE inline __attribute__((always_inline))
 #endif

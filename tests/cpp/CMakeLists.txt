@@ -19,7 +19,8 @@ add_executable(test_kernels
 target_link_libraries(test_kernels
   PRIVATE complexnorm::cpu_kernels complexnorm_truth Threads::Threads)
 # Vectors wider than the target's have no settled calling convention. None leaves this file.
-set_source_files_properties(support/isa_wide.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+set_source_files_properties(support/isa_wide.cpp
+  PROPERTIES COMPILE_OPTIONS "-Wno-psabi;${loop_flags}")
 add_test(NAME kernels COMMAND test_kernels)
 
 if(COMPLEXNORM_OPS)
