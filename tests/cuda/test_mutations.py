@@ -78,7 +78,8 @@ def run_tests_on(tmp_path_factory):
     emulation.build_package(folder, csrc)
 
     def run(number):
-        options = ["-xq", "--tb=short", "-p", "no:cacheprovider"]
+        # The test that caught one mutant often catches its neighbour, so it goes first.
+        options = ["-xq", "--tb=short", "--failed-first", "-o", f"cache_dir={folder / 'cache'}"]
         return subprocess.run(
             [sys.executable, "-m", "pytest", *options, "tests/cuda/test_paths.py"],
             cwd=emulation.ROOT,
