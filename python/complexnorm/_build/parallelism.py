@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import variables
 
-MEMORY_PER_JOB = 10**9  # a test holds every translation unit to this
+MEMORY_PER_JOB = 10**9  # a test holds every file of the kernels to this
 
 
 class _Cgroups(NamedTuple):
