@@ -35,6 +35,12 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def on_cuda_kernels(device, pytestconfig):
+    """Whether the CUDA kernels serve `device`, on a GPU or on the emulator."""
+    return device.type == "cuda" or pytestconfig.getoption("--emulated")
+
+
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
 def isa(request, device):
     """Runs a test on each instruction set of the processor."""

@@ -95,7 +95,7 @@ def test_a_row_that_needs_float64_gets_it_and_does_not_change_its_neighbours(len
     [Norm((5, 8200)), Norm((2101, 70)), Norm((2101, 24), 3), Norm((131, 6, 4), 2, slope=0.25)],
     ids=str,
 )
-def test_waves_of_rows_or_entries_give_the_same_bits(norm, device):
+def test_waves_of_rows_or_entries_give_the_same_bits(norm, device, on_cuda_kernels):
     x, g = (norm.sample(device, seed=seed) for seed in (0, 1))
     parameters = norm.parameters(device)
     cn.scratch.reset_peak()
@@ -106,7 +106,8 @@ def test_waves_of_rows_or_entries_give_the_same_bits(norm, device):
     cn.scratch.set_limit(table + (unlimited - table) // 2)
     cn.scratch.reset_peak()
     torch.testing.assert_close(norm.step(x, g, "complex", parameters), expected, rtol=0, atol=0)
-    assert cn.scratch.stats()["peak"] < unlimited
+    if on_cuda_kernels:  # to the CPU kernels, five rows are one wave under any limit
+        assert cn.scratch.stats()["peak"] < unlimited
 
 
 def shifted(tensor, scalars):

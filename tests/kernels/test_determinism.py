@@ -82,7 +82,7 @@ def test_thread_count_changes_no_bit_of_a_per_sample_norm(name, set_threads):
 
 
 @pytest.mark.parametrize("name", PER_SAMPLE)
-def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device, pytestconfig):
+def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device, on_cuda_kernels):
     """Each error names a larger need, until the limit suffices."""
     cn.scratch.reset_peak()
     expected, limit = per_sample_step(PER_SAMPLE[name], device), 10
@@ -100,7 +100,7 @@ def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device, pytestc
         limit = need
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert cn.scratch.stats()["peak"] <= limit
-    if device.type == "cuda" or pytestconfig.getoption("--emulated"):
+    if on_cuda_kernels:
         has_one_wave = name in ("rows", "groups on longer planes")  # their sums stay in registers
     else:
         has_one_wave = name.startswith("few")  # which may be a single task
