@@ -106,7 +106,7 @@ def test_waves_of_rows_or_entries_give_the_same_bits(norm, device, on_cuda_kerne
     cn.scratch.set_limit(table + (unlimited - table) // 2)
     cn.scratch.reset_peak()
     torch.testing.assert_close(norm.step(x, g, "complex", parameters), expected, rtol=0, atol=0)
-    if on_cuda_kernels:  # to the CPU kernels, five rows are one wave under any limit
+    if on_cuda_kernels or norm.shape[0] > 5:  # to the CPU kernels, five rows are always one wave
         assert cn.scratch.stats()["peak"] < unlimited
 
 
