@@ -13,8 +13,6 @@ namespace {
 // plain forms make GCC 12 warn about its own headers.
 struct Avx512 : Portable<64> {
   static constexpr char kName[] = "avx512";
-  // Zen 4's own prefetchers keep up, and ours cost it a tenth of the time.
-  static constexpr bool kPrefetchesAlongPlanes = false;
   static constexpr __mmask8 kAll8 = 0xff;
   static constexpr __mmask16 kAll16 = 0xffff;
 

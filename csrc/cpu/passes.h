@@ -100,6 +100,7 @@ struct RowBlock {
   int64_t first_run, runs;
   int64_t first_column, width;  // within each run
   bool streams;
+  bool is_piece_of_run = false;  // each row is a single run, which takes several blocks
 };
 
 constexpr int64_t kTableAlignment = 64;

@@ -47,7 +47,10 @@ std::optional<RowShape> RowShape::of_group_norm(const Geometry& geometry) {
   if (outer == 1 && (inner >= kShortPlane || members == 1)) {
     // The algebra runs on the rows of a chunk side by side, and few short ones would not repay it.
     const bool fills_lanes = shape.entries * members >= 8;
-    if (inner >= kLargeCell || !fills_lanes) return std::nullopt;
+    // In instance norm a cell is a set, so cells have no more algebra, and they follow the memory.
+    const bool suits_cells =
+        members == 1 && geometry.channels >= kWidestVector && inner >= kWidestVector / 2;
+    if (inner >= kLargeCell || !fills_lanes || suits_cells) return std::nullopt;
     return RowShape{shape.entries, shape.groups, members, members, inner, 1, true};
   }
   if (outer > 1) {
@@ -109,7 +112,9 @@ RowBlock RowTiling::block(int64_t first_entry, int64_t entries, int64_t group,
   if (shape.runs_are_channels) {
     return {first_entry, entries, group, first, count, 0, shape.width, streams};
   }
-  return {first_entry, entries, group, 0, shape.runs, first, count, streams};
+  return {first_entry, entries,    group,
+          0,           shape.runs, first,
+          count,       streams,    pieces > 1 && shape.runs == 1};
 }
 
 }  // namespace complexnorm::cpu

@@ -33,7 +33,7 @@ namespace complexnorm::cpu {
 // case a whole run.
 struct RowShape {
   static RowShape of_layer_norm(const Geometry& geometry);
-  // Nothing if the cells of the group norm are large enough to repay the algebra of each.
+  // Nothing if the group norm is faster as cells, as it is if those repay the algebra of each.
   static std::optional<RowShape> of_group_norm(const Geometry& geometry);
 
   int64_t columns() const { return runs_are_channels ? runs : width; }

@@ -9,8 +9,10 @@ namespace {
 constexpr int64_t kPlaneBlockSamples = 8192;
 constexpr int64_t kColumnBlockRows = 512;
 
-// So many samples repay loading a channel's map into registers.
-constexpr int64_t kSamplesForMap = 128;
+// The rows of a block lie far apart, often a multiple of 4 KiB, and then compete for the same sets
+// of the cache. So a block of short planes is low, and as wide as it takes to read long stretches.
+constexpr int64_t kPlaneBlockRows = 16;
+constexpr int64_t kStretchSamples = 2048;
 
 // So many rows repay the scalar work on a further column.
 constexpr int64_t kRowsForColumn = 16;
@@ -53,11 +55,13 @@ void Tiling::cut_planes(bool reduces) {
   piece_ = ceil_div(even_share, kWidestVector) * kWidestVector;
   pieces_ = ceil_div(inner, piece_);
   streams_ &= inner >= kLongPlane || fills_cache_lines(geometry_, inner);
-  block_rows_ = even_rows(geometry_.outer, std::max<int64_t>(1, kPlaneBlockSamples / inner));
-  if (!reduces) block_rows_ = std::min(block_rows_, ceil_div(kSamplesForMap, inner));
-  // Small channels share a block, so that they can share the lanes of the finish phase.
-  const int64_t samples = reduces ? geometry_.samples_per_cell() : block_rows_ * inner;
-  block_channels_ = std::clamp<int64_t>(kPlaneBlockSamples / std::max<int64_t>(1, samples), 1, 64);
+  const int64_t most_rows = std::clamp<int64_t>(kPlaneBlockSamples / inner, 1, kPlaneBlockRows);
+  block_rows_ = even_rows(geometry_.outer, most_rows);
+  // A reduction takes fewer channels, which then stay in cache until they are applied. Small ones
+  // still share a block, so that they can share the lanes of the finish phase.
+  const int64_t samples = reduces ? std::max<int64_t>(1, geometry_.samples_per_cell()) : inner;
+  const int64_t channels = std::max(kPlaneBlockSamples / samples, kStretchSamples / inner);
+  block_channels_ = std::clamp<int64_t>(channels, 1, kMaxColumns);
 }
 
 void Tiling::cut_columns() {

@@ -10,7 +10,7 @@ namespace complexnorm::test {
 namespace {
 
 // Large enough for threads: few and many channels in planes order, narrow and wide rows in columns.
-const Shape kShapes[] = {{2, 1, 9001}, {3, 24, 251}, {17011, 3, 1}, {37, 515, 1}};
+const Shape kShapes[] = {{2, 1, 9001}, {3, 24, 251}, {35, 60, 37}, {17011, 3, 1}, {37, 515, 1}};
 
 template <class Check>
 void for_each_large_problem(Check check) {

@@ -28,11 +28,13 @@ def around(*sizes):
     return st.sampled_from(sorted({size + step for size in sizes for step in (-1, 0, 1)}))
 
 
-# Vectors hold 2 to 16 samples, and sums are flushed every 16 vectors or rows. Blocks hold 8192
-# samples of planes, or 512 rows of at most 128 columns. Planes below 16 samples must be adjacent,
-# and are taken as columns, except those from 8 on in at most 32 rows.
+# Vectors hold 2 to 16 samples, and sums are flushed every 16 vectors or rows. A block of planes has
+# at most 16 rows, 128 channels, and 8192 samples of each. One of columns has at most 512 rows and
+# 128 columns. Planes below 16 samples must be adjacent, and are taken as columns, except those from
+# 8 on in at most 32 rows.
 PLANES = st.tuples(st.integers(2, 4), st.integers(1, 3), around(8, 16, 32, 256, 8192, 16384))
 STACKED_PLANES = st.tuples(around(16, 482, 964), st.integers(1, 2), st.just(17))
+ADJACENT_PLANES = st.tuples(around(16, 32), around(55, 128), st.sampled_from([16, 37]))
 COLUMNS = st.tuples(
     around(16, 32), around(2, 4, 8, 16, 32, 128, 256), st.sampled_from([1, 1, 2, 3, 8, 15])
 )
@@ -77,7 +79,7 @@ def check_against_oracle(x, g, form, dtype, training, slope=None, inplace=False,
 
 @settings(max_examples=150)
 @given(
-    shape=st.one_of(PLANES, STACKED_PLANES, COLUMNS, TALL_COLUMNS),
+    shape=st.one_of(PLANES, STACKED_PLANES, ADJACENT_PLANES, COLUMNS, TALL_COLUMNS),
     form=st.sampled_from(FORMS),
     dtype=st.sampled_from(DTYPES),
     training=st.booleans(),

@@ -24,6 +24,7 @@ def group_shapes(draw):
             st.tuples(st.integers(1, 2), around(16, 64, 128, 300), st.sampled_from([1, 2, 7, 17])),
             st.tuples(st.integers(1, 2), st.integers(1, 9), around(112, 1024)),
             st.tuples(around(8, 32, 128), st.sampled_from([1, 3]), st.sampled_from([12, 15, 33])),
+            st.tuples(around(16, 128), st.just(1), around(8, 16)),
         )
     )
     batch = st.integers(1, 3) if groups * members * plane > 5000 else around(2, 8, 16, 50)

@@ -27,7 +27,7 @@ struct Columns {
   static_assert(kReduceRows <= kTermsPerFlush);
 
   static CN_INLINE Operand operand(const View& view, const Block& block, int64_t height) {
-    return {view, block, 0, {std::max(height, ceil_div(Operand::kSamplesAhead, block.width)), 0}};
+    return {view, block, {std::max(height, ceil_div(Operand::kSamplesAhead, block.width)), 0}};
   }
 
   struct Strip {
@@ -115,7 +115,7 @@ struct Columns {
     bool needs_exact[kMaxPacks];
     std::fill_n(needs_exact, packs, !Operand::kIs16Bit);
     if constexpr (Operand::kIs16Bit) {
-      std::fill_n(quick, packs, OffsetSums<Wide>{});
+      clear(quick, packs);
       sum_in_float32(block, x, pivots, quick);
       for_each_column(block, [&](int pack, int lane, int64_t) {
         const OffsetSums<double> sums = get_lane<double>(quick[pack], lane);
@@ -123,7 +123,7 @@ struct Columns {
         needs_exact[pack] |= !keeps_quick[pack][lane];
       });
     }
-    std::fill_n(exact, packs, OffsetSums<Wide>{});
+    clear(exact, packs);
     sum_in_float64(block, x, pivots, exact, needs_exact);
     for_each_column(block, [&](int pack, int lane, int64_t channel) {
       const OffsetSums<Wide>& sums =
@@ -159,7 +159,7 @@ struct Columns {
     Recovery<V> recoveries[kMaxPacks];
     spread(block, recoveries, [&](int64_t c) { return channels[c].recovery; });
     GradientSums<Wide> table[kMaxPacks];
-    std::fill_n(table, ceil_div(block.width, kPack), GradientSums<Wide>{});
+    clear(table, ceil_div(block.width, kPack));
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
       Recovery<V> recovery = recoveries[strip.pack];
       GradientSums<V> recent{};

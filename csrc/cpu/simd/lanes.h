@@ -167,7 +167,7 @@ CN_INLINE auto widen(const AffineGradientsOf<V>& sums) {
 }
 
 // The structs of core/ hold nothing but numbers of their one parameter type. That lets the
-// functions below move whole structs between scalars and lanes. They go through memory, so they
+// functions below move whole structs between scalars and lanes. Most go through memory, so they
 // belong outside the hot loops.
 template <template <class> class Struct, class T>
 using Fields = std::array<T, sizeof(Struct<T>) / sizeof(T)>;
@@ -184,9 +184,23 @@ CN_INLINE auto map_fields(const Struct<T>& in, F f) {
   return map_fields(in, f, std::make_index_sequence<sizeof(Struct<T>) / sizeof(T)>{});
 }
 
+// Loads each field from where it lies, so a loop over short planes can afford it.
+template <class V, template <class> class Struct, size_t... kField>
+CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in,
+                              std::index_sequence<kField...>) {
+  const auto* const fields = reinterpret_cast<const typename V::Scalar*>(&in);
+  return bit_cast<Struct<V>>(Fields<Struct, V>{V(fields[kField])...});
+}
+
 template <class V, template <class> class Struct>
 CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
-  return map_fields(in, [](typename V::Scalar field) { return V(field); });
+  return broadcast<V>(in, std::make_index_sequence<sizeof in / sizeof(typename V::Scalar)>{});
+}
+
+// Sets a table to zero in one go. In a loop, GCC would start a slow `rep stos` for each entry.
+template <class Entry>
+CN_INLINE void clear(Entry* table, int64_t count) {
+  memset(static_cast<void*>(table), 0, count * sizeof(Entry));
 }
 
 // Sums several vectors pairwise and together, in half the operations that one at a time takes. Each

@@ -38,33 +38,36 @@ struct ModRelu {
 
   [[gnu::flatten]] static void planes_forward(const Block& block, const double* biases,
                                               const View& input, const View& output) {
-    const Lookahead ahead = InPlanes::lookahead(block);
+    Operand inputs = InPlanes::operand(input, block), outputs = InPlanes::operand(output, block);
     const bool streams = block.streams;
-    for (int64_t c = 0; c < block.channels; ++c) {
-      const Operand x(input, block, c, ahead), y(output, block, c, ahead);
+    InPlanes::for_each_plane(block, [&](int64_t row, int64_t c) CN_INLINE_LAMBDA {
+      Operand x = inputs.of_channel(c), y = outputs.of_channel(c);
       V bias = Real(biases[c]);
       InPlanes::for_each_aligned_pack(
-          block, y, [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
+          row, block.width, y, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
             y.store(row, column, count, mod_relu<Real>(x.load(row, column, count), bias), streams);
           });
-    }
+    });
     if (streams) Operand::end_streaming();
   }
 
   [[gnu::flatten]] static void planes_backward(const Block& block, const double* biases,
                                                const View& g, const View& x, const View& dx,
                                                double* sums) {
-    const Lookahead ahead = InPlanes::lookahead(block);
     for (int64_t c = 0; c < block.channels; ++c) {
-      const Backward pass{
-          {g, block, c, ahead}, {x, block, c, ahead}, {dx ? dx : x, block, c, ahead}, bool(dx),
-          block.streams,        sums != nullptr};
+      const auto operand = [&](const View& view) {
+        return InPlanes::operand(view, block).of_channel(c);
+      };
+      const Backward pass{operand(g), operand(x),    operand(dx ? dx : x),
+                          bool(dx),   block.streams, sums != nullptr};
       V bias = Real(biases[c]);
       One<Wide> sum{};
-      InPlanes::for_each_aligned_pack(
-          block, pass.dx, [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
-            pass.run(row, column, count, bias, sum.value);
-          });
+      for (int64_t row = 0; row < block.rows; ++row) {
+        InPlanes::for_each_aligned_pack(row, block.width, pass.dx,
+                                        [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+                                          pass.run(row, column, count, bias, sum.value);
+                                        });
+      }
       if (sums) sums[c] += sum_lanes(sum).value;
     }
     if (block.streams) Operand::end_streaming();
@@ -76,7 +79,7 @@ struct ModRelu {
 
   [[gnu::flatten]] static void columns_forward(const Block& block, const double* biases,
                                                const View& input, const View& output) {
-    const Operand x = InColumns::operand(input, block, 1), y = InColumns::operand(output, block, 1);
+    Operand x = InColumns::operand(input, block, 1), y = InColumns::operand(output, block, 1);
     One<V> table[InColumns::kMaxPacks];
     spread(block, biases, table);
     const bool streams = block.streams;

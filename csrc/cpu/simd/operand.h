@@ -125,21 +125,29 @@ class Operand {
   static constexpr int kPack = V::kCount;
   static constexpr int kStep = kInterleaved ? 2 : 1;  // scalars from one sample to the next
   static constexpr bool kIs16Bit = Scalars::kIsShort;
-  static constexpr bool kPrefetchesAlongPlanes = Isa::kPrefetchesAlongPlanes;
 
   // The hardware's prefetchers stop at every page and row. On Zen 3, asking 2 KiB ahead saves a
-  // fifth of the time on data that is not in cache; 1 KiB and 4 KiB both save a little less.
+  // fifth of the time on data that is not in cache; 1 KiB and 4 KiB both save a little less. On
+  // Zen 5 it saves up to half with short planes, and costs a tenth on data that is in cache.
   static constexpr int64_t kSamplesAhead = 2048 / sizeof(Stored) / (kInterleaved ? 2 : 1);
 
-  // For the block's channel `channel`. Without a lookahead there is no prefetching.
-  CN_INLINE Operand(const View& view, const Block& block, int64_t channel, Lookahead ahead)
+  // For the block's first channel. Without a lookahead there is no prefetching.
+  CN_INLINE Operand(const View& view, const Block& block, Lookahead ahead)
       : stride_(view.outer_stride * block.row_step),
+        channel_stride_(view.channel_stride),
         bytes_ahead_((ahead.rows * stride_ + ahead.columns * kStep) * sizeof(Stored)) {
     const int64_t origin = block.batch * view.batch_stride + block.first_row * view.outer_stride +
-                           (block.first_channel + channel) * view.channel_stride +
-                           block.first_inner * kStep;
+                           block.first_channel * view.channel_stride + block.first_inner * kStep;
     re_ = static_cast<Stored*>(view.re) + origin;
     im_ = static_cast<Stored*>(view.im) + origin;
+  }
+
+  // The result must not be declared const, or GCC copies it through memory (core/pointwise.h).
+  CN_INLINE Operand of_channel(int64_t channel) const {
+    Operand moved = *this;
+    moved.re_ += channel * channel_stride_;
+    moved.im_ += channel * channel_stride_;
+    return moved;
   }
 
   static CN_INLINE void end_streaming() { Isa::end_streaming(); }
@@ -232,7 +240,7 @@ class Operand {
 
   Stored* re_ = nullptr;
   Stored* im_ = nullptr;
-  int64_t stride_, bytes_ahead_;
+  int64_t stride_, channel_stride_, bytes_ahead_;
 };
 
 }  // namespace complexnorm::cpu

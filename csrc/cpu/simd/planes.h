@@ -18,11 +18,9 @@ struct Planes {
   using Wide = typename Operand::Wide;
   static constexpr int kPack = Operand::kPack;
 
-  static CN_INLINE Lookahead lookahead(const Block& block) {
-    constexpr int64_t kAhead = Operand::kSamplesAhead;
-    if (block.width >= kAhead) return {0, Operand::kPrefetchesAlongPlanes ? kAhead : 0};
-    const int64_t rows = ceil_div(kAhead, block.width);
-    return {rows < block.rows ? rows : 0, 0};
+  // What lies ahead of a plane is the next channel's, whose turn comes soon.
+  static CN_INLINE Operand operand(const View& view, const Block& block) {
+    return {view, block, {0, Operand::kSamplesAhead}};
   }
 
   template <class Visit>
@@ -39,17 +37,23 @@ struct Planes {
     for (int64_t row = 0; row < rows; ++row) for_each_pack_of_row(row, 0, width, visit);
   }
 
-  // Lays the packs of long rows on the vector boundaries of `output`. Streaming needs that, and an
-  // ordinary store is spared crossing a cache line.
+  // Calls visit(row, channel) in the order of memory.
   template <class Visit>
-  static CN_INLINE void for_each_aligned_pack(const Block& block, const Operand& output,
-                                              Visit visit) {
-    const int64_t rows = block.rows, width = block.width;
+  static CN_INLINE void for_each_plane(const Block& block, Visit visit) {
+    const int64_t rows = block.rows, channels = block.channels;
     for (int64_t row = 0; row < rows; ++row) {
-      const int head = width >= 8 * kPack ? output.samples_before_boundary(row) : 0;
-      if (head) visit(row, 0, head);
-      for_each_pack_of_row(row, head, width, visit);
+      for (int64_t c = 0; c < channels; ++c) visit(row, c);
     }
+  }
+
+  // Lays the packs of a long plane on the vector boundaries of `output`. Streaming needs that, and
+  // an ordinary store is spared crossing a cache line.
+  template <class Visit>
+  static CN_INLINE void for_each_aligned_pack(int64_t row, int64_t width, const Operand& output,
+                                              Visit visit) {
+    const int head = width >= 8 * kPack ? output.samples_before_boundary(row) : 0;
+    if (head) visit(row, 0, head);
+    for_each_pack_of_row(row, head, width, visit);
   }
 
   // Calls add(sums, row, column, count) on every pack, and moves the sums to float64 before their
@@ -91,26 +95,27 @@ struct Planes {
   }
 
   [[gnu::flatten]] static void moments(const Block& block, const View& input, Moments* totals) {
-    const Lookahead ahead = lookahead(block);
+    Operand inputs = operand(input, block);
     for (int64_t c = 0; c < block.channels; ++c) {
-      totals[c] = merge(totals[c], moments_of(block, Operand(input, block, c, ahead)));
+      totals[c] = merge(totals[c], moments_of(block, inputs.of_channel(c)));
     }
   }
 
   template <bool kActivated>
   [[gnu::flatten]] static void forward(const Block& block, const ForwardMap<Real>* maps,
                                        const View& input, const View& output) {
-    const Lookahead ahead = lookahead(block);
+    const int64_t width = block.width;
     const bool streams = block.streams;
-    for (int64_t c = 0; c < block.channels; ++c) {
-      const Operand x(input, block, c, ahead), y(output, block, c, ahead);
+    Operand inputs = operand(input, block), outputs = operand(output, block);
+    for_each_plane(block, [&](int64_t row, int64_t c) CN_INLINE_LAMBDA {
+      Operand x = inputs.of_channel(c), y = outputs.of_channel(c);
       ForwardMap<V> map = broadcast<V>(maps[c]);
-      const auto apply = [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
+      const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
         y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)),
                 streams);
       };
-      for_each_aligned_pack(block, y, apply);
-    }
+      for_each_aligned_pack(row, width, y, apply);
+    });
     if (streams) Operand::end_streaming();
   }
 
@@ -118,10 +123,10 @@ struct Planes {
   [[gnu::flatten]] static void gradient_sums(const Block& block, const BackwardMap<Real>* maps,
                                              const View& grad_output, const View& saved,
                                              GradientSums<double>* totals) {
-    const Lookahead ahead = lookahead(block);
+    Operand gradients = operand(grad_output, block);
+    Operand samples = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
     for (int64_t c = 0; c < block.channels; ++c) {
-      const Operand g(grad_output, block, c, ahead);
-      const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);
+      Operand g = gradients.of_channel(c), s = samples.of_channel(c);
       Recovery<V> recovery = broadcast<V>(maps[c].recovery);
       // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
       Vec2<V> padding = broadcast<V>(s.front());
@@ -139,20 +144,21 @@ struct Planes {
   [[gnu::flatten]] static void backward(const Block& block, const BackwardMap<Real>* maps,
                                         const View& grad_output, const View& saved,
                                         const View& grad_input) {
-    const Lookahead ahead = lookahead(block);
+    const int64_t width = block.width;
     const bool streams = block.streams;
-    for (int64_t c = 0; c < block.channels; ++c) {
-      const Operand g(grad_output, block, c, ahead), dx(grad_input, block, c, ahead);
-      const Operand s(kSaved == Saved::kNothing ? grad_output : saved, block, c, ahead);
+    Operand gradients = operand(grad_output, block), outputs = operand(grad_input, block);
+    Operand samples = operand(kSaved == Saved::kNothing ? grad_output : saved, block);
+    for_each_plane(block, [&](int64_t row, int64_t c) CN_INLINE_LAMBDA {
+      Operand g = gradients.of_channel(c), s = samples.of_channel(c), dx = outputs.of_channel(c);
       BackwardMap<V> map = broadcast<V>(maps[c]);
-      const auto apply = [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
+      const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
         dx.store(
             row, column, count,
             backward_sample<kSaved>(map, g.load(row, column, count), s.load(row, column, count)),
             streams);
       };
-      for_each_aligned_pack(block, dx, apply);
-    }
+      for_each_aligned_pack(row, width, dx, apply);
+    });
     if (streams) Operand::end_streaming();
   }
 };

@@ -27,9 +27,6 @@ struct Portable {
   using Words = Vector<uint32_t, kBytes>;
   using Shorts = Vector<uint16_t, kBytes / 2>;  // as many lanes as Floats
 
-  // Whether to prefetch along a plane. A jump to another row is always prefetched.
-  static constexpr bool kPrefetchesAlongPlanes = true;
-
   template <class V>
   static CN_INLINE V multiply_add(V a, V b, V c) {
     return a * b + c;

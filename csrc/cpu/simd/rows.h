@@ -21,8 +21,14 @@ struct Rows {
 
   // The hardware's prefetchers lose their way between one phase of a few rows and the next.
   static CN_INLINE Lookahead ahead(const RowBlock& rows, const View& view) {
+    if (rows.is_piece_of_run) return {0, rows.width};
     if (rows.runs == 1 || view.outer_stride == 0) return {0, Operand::kSamplesAhead};
     return {ceil_div(Operand::kSamplesAhead * Operand::kStep, view.outer_stride), 0};
+  }
+
+  // For what the reduce phase has just read. That is still in cache, unless the rows are long.
+  static CN_INLINE Lookahead ahead_again(const RowBlock& rows) {
+    return {0, rows.is_piece_of_run ? rows.width : 0};
   }
 
   // To the loops of planes order, a row is a channel and a run is a plane.
@@ -54,9 +60,9 @@ struct Rows {
 
   [[gnu::flatten]] static void moments(const RowBlock& rows, const View& input, Moments* sums) {
     const Block block = as_planes(rows);
-    const Lookahead lookahead = ahead(rows, input);
-    for (int64_t r = 0; r < rows.entries; ++r) {
-      sums[r] = Loops::moments_of(block, Operand(input, block, r, lookahead));
+    Operand inputs(input, block, ahead(rows, input));
+    for (int64_t r = 0; r < block.channels; ++r) {
+      sums[r] = Loops::moments_of(block, inputs.of_channel(r));
     }
   }
 
@@ -64,10 +70,10 @@ struct Rows {
                                        const Real* parameters, const View& input,
                                        const View& output) {
     const Block block = as_planes(rows);
-    const Lookahead lookahead = ahead(rows, input);
+    Operand inputs(input, block, ahead_again(rows)), outputs(output, block, ahead(rows, input));
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand x(input, block, r, {}), y(output, block, r, lookahead);
+      Operand x = inputs.of_channel(r), y = outputs.of_channel(r);
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
         Vec2<V> z = whiten(map, x.load(run, column, count));
@@ -100,12 +106,11 @@ struct Rows {
     const Lookahead lookahead = ahead(rows, input);
     const int64_t packs = kOfColumns ? ceil_div(block.width, kPack) : 0;
     AffineGradientsOf<V> recent[kOfColumns ? kMaxRowPiece / kPack : 1];
-    std::fill_n(recent, packs, AffineGradientsOf<V>{});
+    clear(recent, packs);
     const auto flush = [&] {
       auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
       for (int64_t pack = 0; pack < packs; ++pack) {
         table[pack] = merge(table[pack], widen(recent[pack]));
-        recent[pack] = AffineGradientsOf<V>{};
       }
     };
     // Each run adds one term to every column's sum, so the runs go in stretches between flushes.
@@ -113,12 +118,14 @@ struct Rows {
     for (int64_t done = 0; done < rows.runs; done += kTermsPerFlush) {
       block.first_row = done;
       block.rows = std::min<int64_t>(kTermsPerFlush, rows.runs - done);
+      Operand gradients(grad_output, block, lookahead), inputs(input, block, lookahead);
       for (int64_t r = 0; r < block.channels; ++r) {
         if ((terms += block.rows) > kTermsPerFlush) {
           flush();
+          clear(recent, packs);
           terms = block.rows;
         }
-        const Operand gradient(grad_output, block, r, lookahead), x(input, block, r, lookahead);
+        Operand gradient = gradients.of_channel(r), x = inputs.of_channel(r);
         Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
         // Idle lanes have a gradient of zero, and need a sample that keeps the products finite.
         Vec2<V> padding = broadcast<V>(x.front());
@@ -150,11 +157,12 @@ struct Rows {
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
     const Block block = as_planes(rows);
-    const Lookahead lookahead = ahead(rows, input);
+    Operand gradients(grad_output, block, ahead_again(rows)),
+        inputs(input, block, ahead_again(rows));
+    Operand outputs(grad_input, block, ahead(rows, input));
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand g(grad_output, block, r, {}), x(input, block, r, {});
-      const Operand dx(grad_input, block, r, lookahead);
+      Operand g = gradients.of_channel(r), x = inputs.of_channel(r), dx = outputs.of_channel(r);
       RowBackwardMap<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
         dx.store(run, column, count,
@@ -219,10 +227,10 @@ struct RowsOfPlanes {
                                        const Real* parameters, const View& input,
                                        const View& output) {
     const Block block = Base::as_planes(rows);
-    const Lookahead lookahead = Base::ahead(rows, input);
+    Operand inputs(input, block, {}), outputs(output, block, Base::ahead(rows, input));
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand x(input, block, r, {}), y(output, block, r, lookahead);
+      Operand x = inputs.of_channel(r), y = outputs.of_channel(r);
       Centring<V> row = broadcast<V>(get_lane<Real>(maps, r));
       for (int64_t run = 0; run < block.rows; ++run) {
         Affine<V> affine = broadcast<V>(at(parameters, run));
@@ -244,11 +252,12 @@ struct RowsOfPlanes {
                                              double* of_columns) {
     const Block block = Base::as_planes(rows);
     const Lookahead lookahead = Base::ahead(rows, input);
+    Operand gradients(grad_output, block, lookahead), inputs(input, block, lookahead);
     Block one_run = block;
     one_run.rows = 1;
     auto* const of_channels = reinterpret_cast<AffineGradients*>(of_columns);
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand g(grad_output, block, r, lookahead), x(input, block, r, lookahead);
+      Operand g = gradients.of_channel(r), x = inputs.of_channel(r);
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Vec2<V> padding = broadcast<V>(x.front());
       AffineGradients along{};
@@ -271,11 +280,11 @@ struct RowsOfPlanes {
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
     const Block block = Base::as_planes(rows);
-    const Lookahead lookahead = Base::ahead(rows, input);
+    Operand gradients(grad_output, block, {}), inputs(input, block, {});
+    Operand outputs(grad_input, block, Base::ahead(rows, input));
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
-      const Operand g(grad_output, block, r, {}), x(input, block, r, {});
-      const Operand dx(grad_input, block, r, lookahead);
+      Operand g = gradients.of_channel(r), x = inputs.of_channel(r), dx = outputs.of_channel(r);
       RowBackwardMap<V> row = broadcast<V>(get_lane<Real>(maps, r));
       for (int64_t run = 0; run < block.rows; ++run) {
         Mat2<V> gain = row.from_gradient * transpose(broadcast<V>(at(parameters, run).matrix));
