@@ -55,7 +55,9 @@ void Tiling::cut_planes(bool reduces) {
   piece_ = ceil_div(even_share, kWidestVector) * kWidestVector;
   pieces_ = ceil_div(inner, piece_);
   streams_ &= inner >= kLongPlane || fills_cache_lines(geometry_, inner);
-  const int64_t most_rows = std::clamp<int64_t>(kPlaneBlockSamples / inner, 1, kPlaneBlockRows);
+  int64_t most_rows = std::max<int64_t>(1, kPlaneBlockSamples / inner);
+  // Each further block rounds the mean once more, and float64 data has no digits to spare for that.
+  if (geometry_.dtype != DType::kFloat64) most_rows = std::min(most_rows, kPlaneBlockRows);
   block_rows_ = even_rows(geometry_.outer, most_rows);
   // A reduction takes fewer channels, which then stay in cache until they are applied. Small ones
   // still share a block, so that they can share the lanes of the finish phase.

@@ -95,6 +95,19 @@ def test_float64_spans_its_documented_range(scale, device, backend):
     oracle.assert_close(dx * scale, dx_expected * scale, torch.float64)
 
 
+@pytest.mark.cpu_kernels
+def test_float64_mean_that_drifts_along_the_batch_costs_a_few_roundings(device, isa):
+    mean, drift = 1e10, torch.linspace(-1, 1, 1024, device=device)[:, None, None]
+    pattern = oracle.sample((1, 16, 64), device, torch.complex128)
+    x = mean * (1 + 1j) + pattern + drift * pattern[..., :1]
+    centred = x - mean * (1 + 1j)  # exactly
+    y = ops.complex_batch_norm(x, None, None, training=True)
+    parts = torch.view_as_real(centred).transpose(0, 1).reshape(16, -1, 2)
+    least_spread = torch.stack([torch.linalg.eigvalsh(p.T.cov())[0] for p in parts]).sqrt()
+    error = (y - oracle.batch_norm(centred)).abs().amax((0, 2))
+    assert (error <= 8 * 2**-53 * mean * 2**0.5 / least_spread).all()  # 8 m, in docs/maths.md
+
+
 @pytest.mark.parametrize("amplitude", [10, 100, 1000])
 def test_constant_phase_stays_finite_in_training_and_eval(amplitude, device, backend):
     phases = torch.exp(2j * math.pi * torch.rand(200))
