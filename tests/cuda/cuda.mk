@@ -54,9 +54,9 @@ test-cuda-full: build emulator
 test-cuda-slow: emulator
 	$(ON_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS)
 
-# In one process, as all mutants share one build.
+# Each worker builds the mutants for itself.
 test-cuda-mutants: cuda-tools
-	$(CUDA_RUN) -m pytest $(ARGS) -m slow tests/cuda/test_mutations.py
+	$(call IN_PARALLEL,$(CUDA_RUN)) $(ARGS) -m slow tests/cuda/test_mutations.py
 
 # A rehearsal runs in the project's own environment, unless the caller has named a PYTHON.
 ifeq ($(filter --rehearse,$(ARGS)) $(origin PYTHON),--rehearse file)

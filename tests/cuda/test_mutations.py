@@ -105,6 +105,7 @@ def test_the_build_passes_without_a_mutant(run_tests_on):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("mutant", MUTANTS, ids=str)
 def test_mutant_is_caught(mutant, run_tests_on):
     result = run_tests_on(MUTANTS.index(mutant))
