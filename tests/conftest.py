@@ -41,9 +41,17 @@ def on_cuda_kernels(device, pytestconfig):
     return device.type == "cuda" or pytestconfig.getoption("--emulated")
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
-def isa(request, device):
-    """Runs a test on each instruction set of the processor."""
+def isa(request, device, set_threads):
+    """Runs a test on each instruction set of the processor, and on two threads."""
+    set_threads(2)  # `make test` gives each worker one, which would leave the sharing untested
     if device.type != "cpu":
         if request.param != "baseline":
             pytest.skip("a GPU has one instruction set")

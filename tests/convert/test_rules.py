@@ -220,6 +220,12 @@ def test_own_forward_takes_other_kinds_of_arguments(args):
     assert_runs(with_rule(), False, *args)
 
 
+def test_own_forward_runs_under_autocast():
+    module = with_rule()
+    with torch.autocast("cpu"):
+        assert_runs(module, False)
+
+
 def test_for_inference_gives_the_own_forward_back():
     assert type(cn.for_inference(module := with_rule())) is Norm
     assert rule_of(module) is right
@@ -249,3 +255,17 @@ def test_script_gets_the_own_forward():
 
 def test_second_convert_keeps_the_rule():
     assert_runs(cn.convert(with_rule(), example=(Z,), strict=True), by_rule=True)
+
+
+def test_interrupted_second_convert_keeps_the_rule():
+    model, runs = nn.Sequential(with_rule(), cn.ComplexRMSNorm(6)), []
+
+    def example(model):
+        runs.append(model.training)
+        if len(runs) > 2:  # the rules have been proved by now
+            raise KeyboardInterrupt
+        return model(Z)
+
+    with pytest.raises(KeyboardInterrupt):
+        cn.convert(model, example=example, rules={Norm: lambda m, z: right(m, z)})
+    assert rule_of(model[0]) is right

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import complexnorm as cn
-from complexnorm._core.collectives import GATHER
+from complexnorm._core.collectives import GATHER, gather
 from complexnorm._kernels import loader
 from tests.support import oracle
 from tests.support.bounds import assert_within_bounds
@@ -140,6 +140,12 @@ def check_copies_keep_their_subgroup():
         foreign[3 - dist.get_rank()](x)
 
 
+def check_gathering_stays_within_a_subgroup():
+    alone, _ = dist.new_subgroups(1)
+    mine = torch.full((3,), dist.get_rank())
+    assert torch.equal(gather(mine, alone), mine[None])
+
+
 class Doubling(cn.ComplexBatchNorm):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -162,6 +168,7 @@ def check_watchers_see_the_same_gradients():
 
 
 def check_everything():
+    check_gathering_stays_within_a_subgroup()
     check_subclass_is_synchronised_and_reverted()
     if dist.get_world_size() == 2:
         check_watchers_see_the_same_gradients()

@@ -33,13 +33,6 @@ PER_SAMPLE = {
 DTYPES = [torch.complex64, torch.complex128]
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", SHAPES)
@@ -79,6 +72,13 @@ def test_thread_count_changes_no_bit_of_a_per_sample_norm(name, set_threads):
         set_threads(threads)
         results.append(per_sample_step(PER_SAMPLE[name], "cpu"))
     torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_groups_that_they_do_not_divide(threads, set_threads):
+    set_threads(threads)
+    Norm((8, 37 * 4, 20), 37).check_sample("cpu")
 
 
 @pytest.mark.parametrize("name", PER_SAMPLE)

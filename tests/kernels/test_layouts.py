@@ -134,6 +134,13 @@ def test_real_and_imaginary_views_of_one_tensor_as_a_pair(device):
     check_against_oracle((x.real, x.imag), (g.imag, g.real), "pair", torch.float32, True)
 
 
+@pytest.mark.parametrize("axis", range(3))
+def test_parts_whose_strides_differ_in_one_axis(axis, device):
+    (re, im), g = (to_form(oracle.sample((4, 4, 4), device, seed=seed), "pair") for seed in (0, 1))
+    re, im = re.movedim(0, axis), im.repeat_interleave(2, 0)[::2].movedim(0, axis)
+    check_against_oracle((re, im), g, "pair", torch.float32, True)
+
+
 def test_expanded_input(device):
     x = oracle.sample((9, 3, 1), device).expand(9, 3, 20)
     check_against_oracle(x, oracle.sample(x.shape, device, seed=1), "complex", torch.float32, True)

@@ -22,10 +22,11 @@ MATRICES = {
 }
 
 
+@pytest.mark.parametrize("gaps", [False, True], ids=["dense", "last tensor with gaps"])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("matrices", MATRICES)
 @pytest.mark.parametrize("vectors", VECTORS)
-def test_values_gradients_and_updates(vectors, matrices, training, device, backend):
+def test_values_gradients_and_updates(vectors, matrices, training, gaps, device, backend):
     state = oracle.random_state(5, device, torch.float64)
     x, g = (oracle.sample((4, 5, 3), device, torch.complex128, seed) for seed in (0, 1))
     as_vector, as_matrix = VECTORS[vectors], MATRICES[matrices]
@@ -34,7 +35,8 @@ def test_values_gradients_and_updates(vectors, matrices, training, device, backe
     exact = oracle.batch_norm(x, **{**state, "weight": weight}, training=training)
 
     def stored(tensors):
-        return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+        *others, last = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+        return *others, torch.stack([last, -last], -1)[..., 0] if gaps else last
 
     spec = Spec(
         1e-5,

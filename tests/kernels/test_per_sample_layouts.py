@@ -92,6 +92,20 @@ def test_any_strides_of_input_and_gradient(data, form, groups, device, backend):
     norm.check(x, g, form, torch.float64)
 
 
+def test_rows_keep_their_statistics_if_a_hook_reorders_the_saved_input(device):
+    def reordered(saved):
+        if saved.shape != norm.shape:
+            return saved
+        return saved.transpose(0, 1).contiguous().transpose(0, 1)
+
+    norm = Norm((3, 4, 20))
+    x, g = (norm.sample(device, seed=seed) for seed in (0, 1))
+    parameters = norm.parameters(device)
+    with torch.autograd.graph.saved_tensors_hooks(reordered, lambda saved: saved):
+        found = norm.step(x, g, "complex", parameters)
+    torch.testing.assert_close(found, norm.step(x, g, "complex", parameters))
+
+
 @pytest.mark.parametrize("norm", [Norm((3, 4, 20), 2), Norm((3, 4, 20))], ids=str)
 def test_expanded_input_and_gradient(norm, device):
     x = oracle.sample((1, 4, 20), device).expand(norm.shape)

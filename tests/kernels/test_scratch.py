@@ -94,6 +94,12 @@ def test_error_states_a_need_that_suffices_and_nothing_is_touched(inplace, devic
     oracle.assert_close(norm(x), oracle.layer_output(norm, original))
 
 
+def test_limit_of_zero_is_a_limit(device):
+    cn.scratch.set_limit(0)
+    with pytest.raises(RuntimeError, match="limit is 0 bytes"):
+        training_step((4, 3, 2050), device)
+
+
 def test_limit_holds_in_a_process_started_later():
     cn.scratch.set_limit(10)
     code = """

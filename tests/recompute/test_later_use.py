@@ -158,6 +158,17 @@ def test_slope_that_is_freed_before_the_next_norm():
     assert_same_bits(Net(nn.PReLU()), batch(), run)
 
 
+def test_activation_whose_storage_was_emptied_is_computed_again():
+    def run(model, x):
+        activated = F.relu(model.norm(x))
+        y = model.next_norm(model.b(activated))
+        if model.norm._recomputes:  # otherwise backward still needs it
+            activated.data.fill_(torch.nan).untyped_storage().resize_(0)
+        return gradients(model, y)
+
+    assert_same_bits(Net(), batch(), run)
+
+
 def partial_backward_after(write, when):
     def run(model, x):
         hidden = model.a(x)

@@ -203,6 +203,20 @@ def test_checkpointing_does_not_hide_a_changed_output(device):
         gradient(lambda y: y.add_(x))
 
 
+@pytest.mark.parametrize("part", [0, 1])
+def test_checkpointing_does_not_hide_a_change_to_one_part_of_a_pair(part, device):
+    norm, x = build(device), oracle.sample((4, 3), device).requires_grad_()
+
+    def block(x):
+        y = norm(to_form(x, "pair"))
+        y[part].mul_(2)
+        return torch.complex(*y).sin()
+
+    y = checkpoint(block, x, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.real.sum().backward()
+
+
 def test_fake_tensors_give_shapes():
     with FakeTensorMode():
         norm = cn.ComplexBatchNorm(3, inplace=True)
