@@ -138,6 +138,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         ("fused_chains", 7),
         ("per_sample", 20),
         ("rules", 17),
+        ("third_release", 42),
     ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
