@@ -1,7 +1,4 @@
-"""Counts the bytes that torch's CPU allocator hands out.
-
-Saved-tensor hooks or a dispatch mode could count too, but they turn recomputing off.
-"""
+"""Counts the bytes that torch's CPU allocator hands out."""
 
 import itertools
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from complexnorm._libraries.table import libraries_of
+from complexnorm.compat._drop_ins.libraries import libraries_of
 
 from . import contenders, report
 from .cases import FRAME, TINY, Case

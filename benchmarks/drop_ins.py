@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import complexnorm as cn
-from complexnorm._libraries.table import LIBRARIES
+from complexnorm.compat._drop_ins.libraries import LIBRARIES
 
 from .cases import Case
 from .timing import Step

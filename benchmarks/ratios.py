@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from complexnorm._libraries.table import libraries_of
+from complexnorm.compat._drop_ins.libraries import libraries_of
 
 from . import contenders
 from .cases import CASES, MEDIUM, PER_SAMPLE_CASES, Case

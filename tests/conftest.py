@@ -3,9 +3,7 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._core.torch_private import is_recomputing
-from complexnorm._kernels import loader, ops
-from complexnorm._recompute import release
+from complexnorm._kernels import loader
 from complexnorm._routes import inplace
 from tests.support import selection
 
@@ -80,21 +78,6 @@ def backend(request):
     if request.param == "reference":
         request.getfixturevalue("reference")
     return request.param
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """Lets norms recompute tensors of any size, and lists each replay that a backward runs."""
-    found, replay = [], ops.replay
-
-    def logged(call, statistics):
-        if is_recomputing():
-            found.append(call.spec)
-        return replay(call, statistics)
-
-    monkeypatch.setattr(release, "is_worth_replaying", lambda input, state: True)
-    monkeypatch.setattr(ops, "replay", logged)
-    return found
 
 
 @pytest.fixture(autouse=True)

@@ -133,6 +133,13 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::TensorList kept = operands.slice(outcome.keeps_input ? 0 : plan.counts[kInput]);
     variable_list saved(kept.size() + 1, outcome.statistics);
     std::copy(kept.begin(), kept.end(), saved.begin());
+    // Without an activation, backward needs only the bias's shape. As with torch's layers, it may
+    // then be written to in the meantime, so this saves an alias with a version of its own.
+    if (!plan.has_negative_slope && !plan.counts[kSlope]) {
+      const auto end = saved.end() - 1;
+      std::transform(end - plan.counts[kBias], end, end - plan.counts[kBias],
+                     std::mem_fn(&at::Tensor::variable_data));
+    }
     ctx->save_for_backward(std::move(saved));
     ctx->saved_data["plan"] = to_text(plan);
     return {outcome.output.begin(), outcome.output.end()};

@@ -160,7 +160,7 @@ void forward_rows(const ForwardJob& job, const ForwardCall& call, const ComplexT
   auto* const statistics = statistics_in<RowStatistics>(call.statistics, x, call.settings, kWrite);
   const Traversal traversal({&y, &x});
   launch(RowForwardJob{traversal.geometry(), traversal.view(1), traversal.view(0), job.parameters,
-                       job.mode.statistic, job.eps, statistics, job.replays},
+                       job.mode.statistic, job.eps, statistics},
          x.device);
   traversal.write_back();
 }
@@ -200,11 +200,9 @@ void forward(const ForwardCall& call) {
   job.parameters = checked_parameters(state, call.parameters, settings);
   job.mode = checked_mode(settings);
   job.eps = checked_eps(settings);
-  job.replays = call.replays;
-  if (call.replays && call.statistics.empty()) reject("statistics", "be given to replay", "None");
   if (settings.layout.pooling == Pooling::kRows) return forward_rows(job, call, x, y);
-  const bool updates = settings.batch_statistics && call.update && !call.replays;
-  if (updates || !(settings.batch_statistics || call.replays)) {
+  const bool updates = settings.batch_statistics && call.update;
+  if (updates || !settings.batch_statistics) {
     job.running = checked_running(state, call.running_mean, call.running_cov, settings.packings,
                                   updates ? kWrite : kRead);
   }

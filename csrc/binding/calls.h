@@ -53,10 +53,6 @@ struct ForwardCall {
 
   Tensors output;      // it may be the input
   Tensors statistics;  // optional, unless the update is cumulative
-
-  // Computes an earlier call's output again from its `statistics`, with the same bits and in one
-  // pass. It reads and updates no running statistics.
-  bool replays = false;
 };
 
 // Every output is optional.

@@ -37,14 +37,16 @@ ChannelArray per_channel(const char* name, const StableTensor& tensor, const Com
 
 }  // namespace
 
-List mod_relu(const List& input, const StableTensor& bias, int64_t layout, int64_t channel_dim) {
+List mod_relu(const List& input, const StableTensor& bias, int64_t layout, int64_t channel_dim,
+              bool by_angle) {
   const ComplexTensor x("input", described(input), {layout, channel_dim}, Access::kRead);
   const ChannelArray biases = per_channel("bias", bias, x, Access::kRead);
   const List output = allocate_each_like(input);
   const ComplexTensor y("output", described(output, Access::kWrite), x.layout, Access::kWrite, &x);
 
   const Traversal traversal({&y, &x});
-  ModReluForwardJob job{traversal.geometry(), traversal.view(1), traversal.view(0), biases};
+  ModReluForwardJob job{traversal.geometry(), traversal.view(1), traversal.view(0), biases,
+                        by_angle};
   if (bias.numel() == 1) join_channels(job.geometry, {&job.input, &job.output});
   launch(job, x.device);
   traversal.write_back();
@@ -52,10 +54,12 @@ List mod_relu(const List& input, const StableTensor& bias, int64_t layout, int64
 }
 
 List mod_relu_backward(const List& grad_output, const List& input, const StableTensor& bias,
-                       int64_t layout, int64_t channel_dim, bool needs_input, bool needs_bias) {
+                       int64_t layout, int64_t channel_dim, bool by_angle, bool needs_input,
+                       bool needs_bias) {
   const ComplexTensor x("input", described(input), {layout, channel_dim}, Access::kRead);
   const ComplexTensor g("grad_output", described(grad_output), x.layout, Access::kRead, &x);
   ModReluBackwardJob job;
+  job.by_angle = by_angle;
   job.bias = per_channel("bias", bias, x, Access::kRead);
   List results;
   std::optional<ComplexTensor> dx;

@@ -37,15 +37,6 @@ List forward_op(const Operands& operands, const Maybe& gathered) {
   return results;
 }
 
-List replay_op(const Operands& operands, const StableTensor& statistics) {
-  const List output = allocate_each_like(operands.input);
-  ForwardCall call = operands.forward_call(output);
-  call.statistics = described(statistics);
-  call.replays = true;
-  forward(call);
-  return output;
-}
-
 StableTensor moments_op(const Operands& operands) {
   const Layout layout = operands.settings.layout;
   const StableTensor moments = allocate_records<Moments>("input", operands.input, layout);
@@ -174,12 +165,11 @@ struct WithOperands<op> {
 void implement_private_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("_forward", TORCH_BOX(&WithOperands<forward_op>::run));
   library.impl("_forward_in_place", TORCH_BOX(&WithOperands<Updating<>::forward_in_place>::run));
-  library.impl("_replay", TORCH_BOX(&WithOperands<replay_op>::run));
   library.impl("_moments", TORCH_BOX(&WithOperands<moments_op>::run));
   library.impl("_backward", TORCH_BOX(&WithOperands<backward_op>::run));
   library.impl("_test_invertibility", TORCH_BOX(&WithOperands<test_invertibility_op>::run));
-  library.impl("_mod_relu", TORCH_BOX(&mod_relu));
-  library.impl("_mod_relu_backward", TORCH_BOX(&mod_relu_backward));
+  library.impl("_modrelu", TORCH_BOX(&mod_relu));
+  library.impl("_modrelu_backward", TORCH_BOX(&mod_relu_backward));
   library.impl("_update", TORCH_BOX(&Updating<>::update));
 }
 

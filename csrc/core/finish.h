@@ -84,8 +84,7 @@ CN_INLINE StatisticsOf<T> new_statistics(const ForwardJob& job, const Cell<Chann
 template <class Real, class Channels, class T>
 CN_INLINE ForwardMap<T> finish_forward(const ForwardJob& job, const Cell<Channels>& cell,
                                        const MomentsOf<T>& moments) {
-  StatisticsOf<T> statistics =
-      job.replays ? cell.set.load(job.statistics) : new_statistics(job, cell, moments);
+  StatisticsOf<T> statistics = new_statistics(job, cell, moments);
   return forward_map(centring<Real>(statistics.mean, statistics.whitening), job.parameters,
                      cell.channel);
 }

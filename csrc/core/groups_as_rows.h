@@ -28,15 +28,8 @@ inline Geometry as_rows(const Geometry& geometry) {
 }
 
 inline RowForwardJob as_rows(const ForwardJob& job) {
-  return {as_rows(job.geometry),
-          job.input,
-          job.output,
-          job.parameters,
-          job.mode.statistic,
-          job.eps,
-          nullptr,
-          job.replays,
-          {job.statistics, groups_of(job.geometry)}};
+  return {as_rows(job.geometry), job.input, job.output, job.parameters,
+          job.mode.statistic,    job.eps,   nullptr,    {job.statistics, groups_of(job.geometry)}};
 }
 
 inline RowBackwardJob as_rows(const BackwardJob& job) {

@@ -58,9 +58,8 @@ struct ForwardJob {
   const Moments* gathered = nullptr;  // [rank][channel]; if present, it replaces the reduction
   int64_t ranks = 0;
   Statistics* statistics = nullptr;  // out, if present: one per set
-  bool replays = false;              // `statistics` are an earlier forward's, and are only read
 
-  CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered && !replays; }
+  CN_INLINE bool reduces() const { return mode.batch_statistics && !gathered; }
 };
 
 template <class T>
@@ -149,7 +148,6 @@ struct RowForwardJob {
   Statistic statistic;
   double eps;
   RowStatistics* statistics = nullptr;  // out, if present: one per row
-  bool replays = false;                 // as in ForwardJob
   RowsOfGroups<Statistics> of_groups{};
 };
 

@@ -3,6 +3,9 @@
 // With u = z / |z| and t = i u, an active sample has
 //
 //   y = z + bias u        dz = g + (bias / |z|) (g . t) t        dbias = g . u
+//
+// Other libraries write u as exp(i angle(z)), which at z = 0 is 1, or -1 if the real part is -0.
+// With `by_angle` so is ours. There dz is 0 either way.
 #pragma once
 
 #include "core/channel_array.h"
@@ -16,6 +19,7 @@ struct ModReluForwardJob {
   Geometry geometry;
   View input, output;
   ChannelArray bias;
+  bool by_angle = false;
 };
 
 // Either gradient may be absent.
@@ -23,18 +27,20 @@ struct ModReluBackwardJob {
   Geometry geometry;
   View grad_output, input, grad_input;
   ChannelArray bias, grad_bias;
+  bool by_angle = false;
 };
 
 template <class T>
 struct Polar {
-  Vec2<T> direction;  // zero at z = 0
-  T gate;             // positive if the sample is active, and NaN if it is not finite
-  T gain;             // bias / |z|
+  Vec2<T> direction;
+  T length;  // positive unless z = 0
+  T gate;    // positive if the sample is active, and NaN if it is not finite
+  T gain;    // bias / |z|
 };
 
 // A sample whose square would overflow or lose digits is first scaled by a power of two.
 template <class Real, class T>
-CN_INLINE Polar<T> polar(const Vec2<T>& z, const T& bias) {
+CN_INLINE Polar<T> polar(const Vec2<T>& z, const T& bias, bool by_angle) {
   constexpr bool kIsFloat = sizeof(Real) == sizeof(float);
   constexpr Real kLargeSquare = Real(kIsFloat ? 0x1p100 : 0x1p900);
   constexpr Real kUp = Real(kIsFloat ? 0x1p90 : 0x1p700), kDown = 1 / kUp;
@@ -46,8 +52,14 @@ CN_INLINE Polar<T> polar(const Vec2<T>& z, const T& bias) {
   Vec2<T> scaled = scale * z;
   T length = square_root(multiply_add(scaled.re, scaled.re, scaled.im * scaled.im));
   T inverse = if_positive(length, T(1) / length, T(0));
-  return {inverse * scaled, if_positive(length, multiply_add(length, back, bias), length),
-          bias * scale * inverse};
+  Vec2<T> direction = inverse * scaled;
+  T gate = multiply_add(length, back, bias);
+  if (by_angle) {
+    direction.re = if_positive(length, direction.re, copy_sign(T(1), z.re));
+  } else {
+    gate = if_positive(length, gate, length);
+  }
+  return {direction, length, gate, bias * scale * inverse};
 }
 
 template <class T>
@@ -56,8 +68,8 @@ CN_INLINE T gated(const T& gate, const T& value) {
 }
 
 template <class Real, class T>
-CN_INLINE Vec2<T> mod_relu(const Vec2<T>& z, const T& bias) {
-  Polar<T> p = polar<Real>(z, bias);
+CN_INLINE Vec2<T> mod_relu(const Vec2<T>& z, const T& bias, bool by_angle) {
+  Polar<T> p = polar<Real>(z, bias, by_angle);
   return {gated(p.gate, multiply_add(bias, p.direction.re, z.re)),
           gated(p.gate, multiply_add(bias, p.direction.im, z.im))};
 }
@@ -69,15 +81,16 @@ struct ModReluGradients {
 };
 
 template <class Real, class T>
-CN_INLINE ModReluGradients<T> mod_relu_gradients(const Vec2<T>& g, const Vec2<T>& z,
-                                                 const T& bias) {
-  Polar<T> p = polar<Real>(z, bias);
+CN_INLINE ModReluGradients<T> mod_relu_gradients(const Vec2<T>& g, const Vec2<T>& z, const T& bias,
+                                                 bool by_angle) {
+  Polar<T> p = polar<Real>(z, bias, by_angle);
   const Vec2<T>& u = p.direction;
   T along = multiply_add(g.re, u.re, g.im * u.im);
   T across = multiply_add(g.im, u.re, -(g.re * u.im));
   T turn = p.gain * across;
-  return {{gated(p.gate, multiply_add(-turn, u.im, g.re)),
-           gated(p.gate, multiply_add(turn, u.re, g.im))},
+  T input_gate = if_positive(p.length, p.gate, p.length);
+  return {{gated(input_gate, multiply_add(-turn, u.im, g.re)),
+           gated(input_gate, multiply_add(turn, u.re, g.im))},
           gated(p.gate, along)};
 }
 

@@ -12,6 +12,8 @@ namespace complexnorm {
 CN_INLINE double select(bool condition, double a, double b) { return condition ? a : b; }
 CN_INLINE float square_root(float x) { return sqrtf(x); }
 CN_INLINE double square_root(double x) { return sqrt(x); }
+CN_INLINE float copy_sign(float x, float sign) { return copysignf(x, sign); }
+CN_INLINE double copy_sign(double x, double sign) { return copysign(x, sign); }
 CN_INLINE double magnitude(double x) { return fabs(x); }
 
 // The power of two at or below x, which must be positive and normal.

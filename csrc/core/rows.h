@@ -84,7 +84,6 @@ CN_INLINE Centring<T> saved_centring(const Job& job, const Rows& rows) {
 template <class Real, class Rows, class T>
 CN_INLINE Centring<T> finish_forward(const RowForwardJob& job, const Rows& rows,
                                      const MomentsOf<T>& moments) {
-  if (job.replays) return saved_centring<Real>(job, rows);
   StatisticsOf<T> statistics = batch_statistics(moments, job.eps, job.statistic, 0);
   const Mat2<T>& r = statistics.whitening;
   if (job.statistics)

@@ -39,7 +39,7 @@ void run(const ModReluForwardJob& job, const ThreadPool& pool, ScratchGuard&) {
   const Tiling tiling = tiling_for(job.geometry, job.output, pool);
   const ModReluPasses passes = current_isa().mod_relu(job.geometry, tiling.order());
   for_each_block(tiling, job.bias, pool, [&](const Block& block, const double* biases, int64_t) {
-    passes.forward(block, biases, job.input, job.output);
+    passes.forward(block, {biases, job.by_angle}, job.input, job.output);
   });
 }
 
@@ -52,7 +52,7 @@ void run(const ModReluBackwardJob& job, const ThreadPool& pool, ScratchGuard& sc
   std::fill_n(sums, splits * channels, 0.0);
   for_each_block(
       tiling, job.bias, pool, [&](const Block& block, const double* biases, int64_t split) {
-        passes.backward(block, biases, job.grad_output, job.input, job.grad_input,
+        passes.backward(block, {biases, job.by_angle}, job.grad_output, job.input, job.grad_input,
                         splits ? sums + split * channels + block.first_channel : nullptr);
       });
   for (int64_t c = 0; splits && c < channels; ++c) {

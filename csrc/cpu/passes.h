@@ -132,11 +132,15 @@ struct RowKernels {
                           const PartialSums<AffineGradients>&, RowBackwardMap<PerRow<Real>>&);
 };
 
-// `biases` and `sums` have an entry for each channel of the block. Backward adds to the sums,
-// unless they are null, and `dx` may be absent.
+struct ModReluBiases {
+  const double* values;  // one for each channel of the block
+  bool by_angle;
+};
+
+// Backward adds to each channel's entry of `sums`, unless that is null. `dx` may be absent.
 struct ModReluPasses {
-  void (*forward)(const Block&, const double* biases, const View& x, const View& y);
-  void (*backward)(const Block&, const double* biases, const View& g, const View& x, const View& dx,
+  void (*forward)(const Block&, ModReluBiases, const View& x, const View& y);
+  void (*backward)(const Block&, ModReluBiases, const View& g, const View& x, const View& dx,
                    double* sums);
 };
 

@@ -137,13 +137,10 @@ void run_rows(const RowForwardJob& job, const RowTiling& tiling, const RowKernel
   }
   const int64_t height = tiling.chunk_rows;
   tasks.run(scratch, [&](const Chunk& chunk, Moments* sums) {
-    if (!job.replays) {
-      chunk.for_each_piece(
-          [&](int64_t i) { kernels.moments(chunk.block(i), job.input, sums + i * height); });
-    }
+    chunk.for_each_piece(
+        [&](int64_t i) { kernels.moments(chunk.block(i), job.input, sums + i * height); });
     Centring<PerRow<Real>> maps;
-    kernels.finish_forward(job, chunk.block(0), {sums, job.replays ? 0 : tiling.pieces, height},
-                           maps);
+    kernels.finish_forward(job, chunk.block(0), {sums, tiling.pieces, height}, maps);
     chunk.for_each_piece([&](int64_t i) {
       PieceOfTable<Real> room;
       kernels.forward(chunk.block(i), maps, parameters.piece(chunk.group, i, room), job.input,

@@ -26,8 +26,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
   ModReluReader<Order, 1> reader(order, y, {{order.operand(job.input)}});
   const auto bias = bias_of(order, job.bias);
   reader.for_each([&](const Place& place, const auto& samples) {
-    const auto results = encode_each<F>(
-        [&](int i) { return mod_relu<typename F::Real>(F::decode(samples[0][i]), bias); });
+    const auto results = encode_each<F>([&](int i) {
+      return mod_relu<typename F::Real>(F::decode(samples[0][i]), bias, job.by_angle);
+    });
     y.store(place, F::pack(order.warp_transpose(results)));
   });
 }
@@ -44,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
   reader.for_each([&](const Place& place, const auto& samples) {
     Real of_pack = 0;  // a sample that does not count is zero, and adds nothing
     const auto results = encode_each<F>([&](int i) {
-      const auto gradients =
-          mod_relu_gradients<Real>(F::decode(samples[0][i]), F::decode(samples[1][i]), bias);
+      const auto gradients = mod_relu_gradients<Real>(F::decode(samples[0][i]),
+                                                      F::decode(samples[1][i]), bias, job.by_angle);
       of_pack += gradients.bias;
       return gradients.input;
     });

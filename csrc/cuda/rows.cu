@@ -91,7 +91,7 @@ void run_rows(const RowForwardJob& job, const RowShape& shape, cudaStream_t stre
               ScratchGuard& scratch) {
   const RowTiling tiling(shape, job.geometry);
   const auto table = ParameterTable<Real>::in_scratch(tiling, job.parameters, stream, scratch);
-  const RowWaves<Real, Moments, Centring<Real>> waves(tiling, !job.replays, scratch);
+  const RowWaves<Real, Moments, Centring<Real>> waves(tiling, /*reduces=*/true, scratch);
   waves.run(job, table, scratch.take<char>(waves.scratch_bytes()), stream);
 }
 

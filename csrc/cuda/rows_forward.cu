@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
   const auto parameters = rows.parameters(job.parameters, table);
   held.load_scalars();
 
-  const Moments total = pieces.maps || job.replays ? Moments{} : reduce_moments(rows, held, pivot);
+  const Moments total = pieces.maps ? Moments{} : reduce_moments(rows, held, pivot);
   if (pieces.sums) {
     if (rows.reports()) pieces.sums[rows.sum_index()] = total;
     return;

@@ -1,7 +1,6 @@
 """Complex batch, group, instance, layer and RMS norm for PyTorch, on CPU and CUDA kernels."""
 
-from . import _collectives, _sync_conversion, compat, ops, scratch  # noqa: F401
-from ._convert.conversion import convert
+from . import _pickles, compat, ops, scratch  # noqa: F401
 from ._kernels import loader as _loader
 from ._kernels.info import build_info
 from ._layers.base import ComplexNorm
@@ -24,6 +23,7 @@ from ._layers.mod_relu import ModReLU
 from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
+from .compat._convert.conversion import convert
 
 __all__ = [
     "ComplexBatchNorm",

@@ -45,7 +45,7 @@ SIGNATURES = {
     "build_info": "",
     "compat.drop_in": "name, *args, **kwargs",
     "compat.names": "",
-    "convert": "model, *, strict=False, example=None, verbose=False, recompute=True, rules=None",
+    "convert": "model, *, strict=False, example=None, verbose=False, rules=None",
     "for_inference": "model",
     "convert_sync_batchnorm": "model, process_group=None",
     "ops.complex_batch_norm": (

@@ -11,10 +11,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from benchmarks.allocations import alive_after
-from complexnorm._rules import ruled
-from complexnorm._rules.shipped import SHIPPED
-from tests.drop_ins.originals import assert_same_function, original
+from tests.drop_ins.originals import assert_same_function, is_converted, original
 from tests.support import oracle
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
@@ -151,12 +148,12 @@ def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, cou
         torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
 
 
-def test_pickles_find_every_shipped_rule():
-    entries = load("format2_rules.pt").values()
-    assert {ruled.rule_of(entry["module"]) for entry in entries} == {*SHIPPED, None}
+def test_pickles_of_ruled_modules_open_as_the_plain_modules():
+    for entry in load("format2_rules.pt").values():
+        assert not is_converted(entry["module"])
 
 
-def test_pickles_of_fused_models_compute_what_is_written_and_recompute():
+def test_pickles_of_fused_models_compute_what_is_written():
     x = torch.randn(4, 4, 96, 96)
     for name, entry in load("format2_fused_chains.pt").items():
         model = entry["module"]
@@ -164,8 +161,6 @@ def test_pickles_of_fused_models_compute_what_is_written_and_recompute():
         y = model[:2](x)
         assert y.min() < -1, name
         assert model[2](y.clone()).min() > 0.5 * y.min(), name
-        kept = cn.convert(copy.deepcopy(model), recompute=False)
-        assert alive_after(model, x) <= alive_after(kept, x) - 0.99 * x.nbytes, name
 
 
 def test_pickled_synchronised_layers_remember_what_they_were():

@@ -154,7 +154,3 @@ def assert_same_results(model, truth, x, run=None):
 def converted_pair(style="shared"):
     truth = network(style)
     return cn.convert(copy.deepcopy(truth), example=(sample(style),)), truth
-
-
-def recomputing_norms(model):
-    return [m for m in model.modules() if isinstance(m, cn.ComplexNorm) and m._recomputes]

@@ -11,13 +11,13 @@ def _stacked(axis):
 # How each joins the parts, and splits them.
 FORMS = {
     **{f"axis {axis}": _stacked(axis) for axis in range(3)},
-    "batch halves": (lambda re, im: torch.cat((re, im)), lambda x: x.chunk(2)),
     "list": (lambda re, im: [re, im], tuple),
     "tuple": (lambda re, im: (re, im), tuple),
 }
 # The paths of the real part's norm and of the imaginary part's.
 HOLDERS = {
     "attributes": ("first", "second"),
+    "named": ("re", "im"),
     "attributes in reverse": ("second", "first"),
     "list": ("norms.0", "norms.1"),
 }
@@ -26,17 +26,17 @@ HOLDERS = {
 class Split(nn.Module):
     def __init__(self, holder, form):
         super().__init__()
-        self.paths, self.form = HOLDERS[holder], form
+        self.paths, (self.join, self.split) = HOLDERS[holder], FORMS[form]
         norms = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
         if holder == "list":
             self.norms = nn.ModuleList(norms)
         else:
-            self.first, self.second = norms
+            for name, norm in zip(sorted(self.paths), norms, strict=True):
+                self.add_module(name, norm)
 
     def forward(self, x):
-        join, split = FORMS[self.form]
-        parts = zip(self.paths, split(x), strict=True)
-        return join(*(self.get_submodule(path)(part) for path, part in parts))
+        parts = zip(self.paths, self.split(x), strict=True)
+        return self.join(*(self.get_submodule(path)(part) for path, part in parts))
 
 
 def on_complex(layer, form, z):

@@ -7,10 +7,7 @@ import pytest
 import torch
 
 import complexnorm as cn
-from benchmarks.allocations import alive_after
-from tests.drop_ins.originals import assert_matches, is_drop_in
-
-from .networks import assert_same_results, recomputing_norms
+from tests.drop_ins.originals import assert_matches
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +39,7 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
     noisy, clean = batch()
     for k in range(12):
         if k == 4:
-            cn.convert(model, strict=True)
+            cn.convert(model, strict=True, example=(noisy,))
         for net, optimiser in optimisers.items():
             optimiser.zero_grad()
             loss = (net(noisy) - clean).square().mean()
@@ -50,7 +47,7 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
             optimiser.step()
             curves[net].append(loss.detach())
 
-    assert sum(map(is_drop_in, model.modules())) == norms
+    assert sum(isinstance(module, cn.ComplexNorm) for module in model.modules()) == norms
     found, expected = torch.stack(curves[model]), torch.stack(curves[truth])
     assert expected[-1] < 0.9 * expected[4]
     # Rounding moves the curve by 2e-7; a step moves it by several percent.
@@ -61,13 +58,3 @@ def test_converted_model_follows_the_loss_curve_and_shares_checkpoints(architect
         target.load_state_dict(source.state_dict())
         with torch.no_grad():
             assert_matches(target.eval()(noisy), source.eval()(noisy))
-
-
-@pytest.mark.parametrize(("architecture", "norms"), [("DCUNet-10", 9), ("DCCRN-CL", 11)])
-def test_one_line_saves_memory(architecture, norms):
-    truth, (noisy, _) = build(architecture), batch()
-    model = cn.convert(copy.deepcopy(truth), example=(noisy,))
-    assert len(recomputing_norms(model)) == norms
-    # Against torch's own norms, rounding moves a few samples across the activation's kink.
-    assert_same_results(model, cn.convert(truth), noisy)
-    assert alive_after(model, noisy) <= 0.9 * alive_after(truth, noisy)

@@ -1,4 +1,4 @@
-"""convert swaps what it can prove, and leaves everything else as it was."""
+"""convert takes what it understands, and leaves everything else as it was."""
 
 import copy
 import logging
@@ -14,21 +14,24 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import complexnorm as cn
-from complexnorm._libraries.table import LIBRARIES
+from complexnorm.compat._drop_ins.libraries import LIBRARIES
 from tests.drop_ins import stand_ins
 from tests.drop_ins.originals import (
     assert_matches,
     assert_same_function,
     every_layout,
     every_library,
-    is_drop_in,
+    is_converted,
     original,
     randomize,
     sample,
     state_of,
     step,
 )
+from tests.support.state import assert_state_equal
 from tests.support.watchers import needs_torchscript
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs its own forward")
 
 
 def twins(build):
@@ -38,7 +41,7 @@ def twins(build):
 
 
 @every_library
-def test_layer_is_swapped_at_any_depth_in_the_middle_of_training(name, caplog):
+def test_layer_is_converted_at_any_depth_in_the_middle_of_training(name, caplog):
     layer, truth = twins(lambda: original(name, eps=0.05, track_running_stats=True))
     z, grad_output = sample(), sample()
     for module in (layer, truth):
@@ -49,15 +52,17 @@ def test_layer_is_swapped_at_any_depth_in_the_middle_of_training(name, caplog):
     with caplog.at_level(logging.INFO, "complexnorm"):
         assert cn.convert(model, strict=True) is model
 
-    assert caplog.messages == [f"Swapped 1.norm ({type(layer).__name__}) for the {name} drop-in"]
+    (message,) = caplog.messages
+    assert message.startswith(f"1.norm ({type(layer).__name__}) is converted as ")
     assert torch.equal(torch.get_rng_state(), random)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert_matches(model.state_dict(), state, tolerance=0)
     assert_matches(parameters[0].grad, next(truth.parameters()).grad, tolerance=0)
-    swapped = model[1].norm
-    assert is_drop_in(swapped)
-    assert cn.convert(model, strict=True)[1].norm is swapped
-    assert_same_function(swapped, truth, name)
+    assert model[1].norm is layer
+    assert isinstance(layer, type(truth))
+    assert isinstance(layer, cn.ComplexNorm)
+    assert repr(layer) == repr(truth)
+    assert_same_function(cn.convert(layer, strict=True), truth, name)
 
 
 @pytest.mark.parametrize(
@@ -73,44 +78,43 @@ def test_layer_is_swapped_at_any_depth_in_the_middle_of_training(name, caplog):
         ("complextorch_naive", complextorch.nn.NaiveBatchNorm3d, (2, 3, 2, 2, 4)),
     ],
 )
-def test_layers_of_other_ranks_are_swapped(name, build, shape):
+def test_layers_of_other_ranks_are_converted(name, build, shape):
     layer, truth = twins(lambda: build(3, eps=0.05))
-    swapped = cn.convert(layer, strict=True)
-    assert is_drop_in(swapped)
-    assert_same_function(swapped, truth, name, shape)
+    converted = cn.convert(layer, strict=True)
+    assert is_converted(converted)
+    assert_same_function(converted, truth, name, shape)
 
 
 @pytest.mark.parametrize("name", ["se_dcunet", "complexpytorch", "cplxmodule", "frcrn"])
-@pytest.mark.parametrize("channels", [1, 2, 5, 1024])
+@pytest.mark.parametrize("channels", [1, 2, 105])
 @pytest.mark.parametrize(
     "options",
     [{"momentum": None}, {"affine": False}, {"affine": False, "track_running_stats": False}],
     ids=str,
 )
-def test_proof_succeeds_at_any_width_and_with_any_options(name, channels, options):
-    assert is_drop_in(cn.convert(original(name, channels, **options), strict=True))
+def test_comparison_succeeds_at_any_width_and_with_any_options(name, channels, options):
+    assert is_converted(cn.convert(original(name, channels, **options), strict=True))
 
 
 @every_layout
 @pytest.mark.parametrize(
     "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
-def test_proof_does_not_depend_on_the_callers_modes(name, context):
+def test_comparison_does_not_depend_on_the_callers_modes(name, context):
     layer = original(name)
     with context():
-        swapped = cn.convert(layer, strict=True)
-    assert is_drop_in(swapped)
-    assert step(swapped, name, sample(), sample())["grad_input"].isfinite().all()
+        converted = cn.convert(layer, strict=True)
+    assert is_converted(converted)
+    assert step(converted, name, sample(), sample())["grad_input"].isfinite().all()
 
 
 @every_layout
 @pytest.mark.parametrize("move", [nn.Module.half, nn.Module.double, lambda m: m.to("meta")])
-def test_layers_are_swapped_in_any_precision_and_on_any_device(name, move):
+def test_layers_are_converted_in_any_precision_and_on_any_device(name, move):
     layer = move(original(name))
-    swapped = cn.convert(layer, strict=True)
-    assert is_drop_in(swapped)
-    assert {buffer.device for buffer in swapped.buffers()} == {next(layer.buffers()).device}
-    assert torch.float16 not in {buffer.dtype for buffer in swapped.buffers()}
+    converted = cn.convert(layer, strict=True)
+    assert is_converted(converted)
+    assert {buffer.device for buffer in converted.buffers()} == {next(layer.buffers()).device}
 
 
 class PastedWithAnotherForm(stand_ins.SeDcunet):
@@ -126,11 +130,11 @@ class PastedWithOtherNames(stand_ins.Split):
 
 
 @pytest.mark.parametrize("build", [PastedWithAnotherForm, PastedWithOtherNames])
-def test_adapted_copies_are_swapped(build):
+def test_adapted_copies_are_converted(build):
     layer, truth = twins(lambda: build(3))
-    swapped = cn.convert(layer, strict=True)
-    assert is_drop_in(swapped)
-    assert_same_function(swapped, truth, "frcrn")
+    converted = cn.convert(layer, strict=True)
+    assert is_converted(converted)
+    assert_same_function(converted, truth, "frcrn")
 
 
 def test_modes_sharing_and_frozen_parameters_are_kept():
@@ -140,7 +144,7 @@ def test_modes_sharing_and_frozen_parameters_are_kept():
     model = nn.Sequential(shared, nn.Sequential(shared), shared, frozen)
     modes = [module.training for module in model.modules()]
     cn.convert(model, strict=True)
-    assert is_drop_in(model[0])
+    assert is_converted(model[0])
     assert model[0] is model[1][0] is model[2]
     assert [module.training for module in model.modules()] == modes
     assert not model[0].weight.requires_grad
@@ -169,7 +173,6 @@ def test_other_modules_are_passed_over_in_silence():
         nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)),
         cn.ComplexBatchNorm(2),
         complextorch.nn.LayerNorm(3),
-        complextorch.nn.MagBatchNorm2d(3),
     )
     modules = list(model.modules())
     assert list(cn.convert(model, strict=True).modules()) == modules
@@ -195,56 +198,112 @@ def changed(name, change):
 
 
 def remember_with_fixed_momentum(self, mean, cov):
-    self.momentum = 0.1
-    stand_ins.Whitening.remember(self, mean, cov)
+    self.num_batches_tracked += 1
+    for name, new in zip(self.means + self.covariances, mean + cov):  # noqa: B905
+        getattr(self, name).lerp_(new.detach(), 0.1)
 
 
+def catching(y):
+    try:
+        return y.view(y.shape)
+    except RuntimeError:
+        return y
+
+
+def recording(self, x):
+    self.last = x
+    return stand_ins.EspnetDcunet.forward(self, x)
+
+
+def overwriting(self, x):
+    y = stand_ins.EspnetDcunet.forward(self, x * 1)
+    x.detach().mul_(2)
+    return y
+
+
+def under_autocast(y):
+    with torch.autocast("cpu", enabled=False):
+        return y
+
+
+class Identity(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, y: y.clone())
+
+
+SEEN, TABLE = [], {"gain": 1.0}
+# Each kind of refusal, with the words of its reason.
 LOOK_ALIKES = {
-    "eps stored": (lambda: variant(eps_is_stored=True), "running cov in training differs"),
-    "fixed momentum": (lambda: variant(remember=remember_with_fixed_momentum), "running mean in"),
-    "always trains": (lambda: variant(train=lambda self, mode: self), "output in eval differs"),
-    "conjugates": (lambda: followed_by(torch.conj), "output in training differs"),
-    "clamps": (lambda: followed_by(lambda y: y / (y.abs() / 50).clamp(min=1)), "output in"),
-    "scales gradients": (
-        lambda: followed_by(lambda y: 2 * y - y.detach()),
-        "gradient of the input",
+    # The comparison
+    "eps stored": (lambda: variant(eps_is_stored=True), "RVrr differs"),
+    "fixed momentum": (lambda: variant(remember=remember_with_fixed_momentum), "RMr differs"),
+    "conjugates": (lambda: followed_by(torch.conj), "output differs"),
+    "slightly off": (lambda: followed_by(lambda y: y * (1 + 1e-7)), "output differs"),
+    "off by a size": (lambda: followed_by(lambda y: y * (1 + 1e-3 / len(y))), "output differs"),
+    "clamps": (lambda: followed_by(lambda y: y / (y.abs() / 50).clamp(min=1)), "output differs"),
+    "clamps far out": (
+        lambda: followed_by(lambda y: torch.complex(y.real.clamp(max=1e30), y.imag)),
+        "no probe reaches every side of its clamp",
     ),
-    "adds noise": (lambda: followed_by(lambda y: y + 0.01 * torch.randn_like(y)), "output in"),
+    "scales gradients": (lambda: followed_by(lambda y: 2 * y - y.detach()), "gradient of input 0"),
+    "returns a tuple": (lambda: followed_by(lambda y: (y,)), "type of output differs"),
+    "overwrites its input": (lambda: variant(forward=overwriting), "overwrites its input"),
     "raises": (lambda: followed_by(lambda y: 1 / 0), "fails on a probe: ZeroDivisionError"),
-    "differs at one rank": (lambda: followed_by(lambda y: -y if y.ndim == 3 else y), "output in"),
-    "takes a mask": (lambda: variant(forward=lambda self, x, mask=None: x), r"forward\(x, mask"),
-    "swaps parts": (
-        lambda: variant(stand_ins.Asteroid, parts=("im_module", "re_module")),
-        "output",
+    # What Python looks at
+    "values": (lambda: followed_by(lambda y: y if y.real.sum() else -y), "a tensor's values"),
+    "an item": (lambda: followed_by(lambda y: -y if y.real.sum().item() > 1e30 else y), "values"),
+    "a rounded item": (lambda: followed_by(lambda y: y + 0 * int(y.real.sum())), "it rounds"),
+    "a size": (lambda: followed_by(lambda y: -y if len(y) == 64 else y), "the size of an axis"),
+    "half a size": (lambda: followed_by(lambda y: y + 0 * (len(y) // 2)), "the size of an axis"),
+    "a dtype": (lambda: followed_by(lambda y: y if y.dtype != torch.float32 else -y), "a dtype"),
+    "a device": (lambda: followed_by(lambda y: -y if y.device.type == "mps" else y), "a device"),
+    "a class": (
+        lambda: followed_by(lambda y: -y if isinstance(y, nn.Parameter) else y),
+        "a class that may change",
     ),
-    "own loader": (lambda: variant(get_extra_state=lambda self: 1), "own get_extra_state"),
-    "eps of zero": (lambda: original("se_dcunet", eps=0.0), "eps must be positive"),
-    "more state": (
-        lambda: changed("dccrn", lambda m: m.register_buffer("gate", torch.ones(3))),
-        "its state is not that of se_dcunet",
-    ),
-    "submodule": (
-        lambda: changed("dccrn", lambda m: m.add_module("act", nn.PReLU())),
-        "submodules would be lost: act",
-    ),
-    "hook": (lambda: changed("dccrn", lambda m: m.register_forward_hook(print)), "hooks"),
+    "identity": (lambda: followed_by(lambda y: -y if y is SEEN else y), "objects with `is`"),
+    "try": (lambda: followed_by(catching), "catching has a `try` statement"),
+    "a dict": (lambda: followed_by(lambda y: y * TABLE["gain"]), "TABLE, which is a dict"),
+    "autocast": (lambda: followed_by(under_autocast), "it calls autocast"),
+    # Operations
+    "noise": (lambda: followed_by(lambda y: y + 0 * torch.randn_like(y)), "it uses randn_like"),
+    "NaN": (lambda: followed_by(lambda y: -y if y.isnan().any() else y), "it uses isnan"),
+    "a mask": (lambda: followed_by(lambda y: y * (y.abs() < 1e30)), "it uses lt"),
+    "a slice": (lambda: followed_by(lambda y: y[:1000]), "index depends on the size of an axis"),
+    "windows": (lambda: followed_by(lambda y: y.split(1000)[0]), "split depends on the size"),
+    "a count as an axis": (lambda: followed_by(lambda y: y.unsqueeze(len(y) - 3)), "unsqueeze"),
+    "another device": (lambda: followed_by(lambda y: y.to("cpu")), "it gives 'cpu' to to"),
+    "another precision": (lambda: followed_by(lambda y: y.to(torch.complex128)), "complex128"),
+    "a Function": (lambda: followed_by(lambda y: Identity.apply(y)), "Function Identity"),
+    # Writes
+    "an attribute": (lambda: variant(forward=recording), "writes to self.last, which is no buffer"),
+    "a list": (lambda: followed_by(lambda y: SEEN.append(1) or y), "it writes to SEEN"),
+    # The module
     "hook on a part": (
         lambda: changed("frcrn", lambda m: m.bn_im.register_full_backward_hook(print)),
-        "hooks",
+        "bn_im has hooks",
     ),
-    "pruned": (lambda: changed("cplxmodule", lambda m: prune.identity(m, "weight")), "hooks"),
     "parametrised": (
         lambda: changed(
             "dccrn", lambda m: parametrize.register_parametrization(m, "Wri", nn.Tanh())
         ),
-        "parametrisations",
+        "parametrised",
     ),
     "patched": (lambda: changed("dccrn", lambda m: setattr(m, "forward", abs)), "replaced"),
-    "unequal parts": (lambda: changed("frcrn", lambda m: m.bn_re.eval()), "two real norms differ"),
+    "eps of zero": (lambda: original("se_dcunet", eps=0.0), "eps is no number that"),
+    "unequal parts": (
+        lambda: changed("frcrn", lambda m: setattr(m.bn_re, "eps", 0.1)),
+        "their eps",
+    ),
     "one part twice": (
         lambda: changed("frcrn", lambda m: setattr(m, "bn_im", m.bn_re)),
-        "one real norm",
+        "used under two names",
     ),
+    "synchronised": (
+        lambda: nn.SyncBatchNorm.convert_sync_batchnorm(original("frcrn")),
+        "synchronise themselves",
+    ),
+    "own call": (lambda: variant(__call__=lambda self, x: x), "its own __call__"),
+    "registry": (lambda: variant(__init_subclass__=lambda cls: None), "watches for subclasses"),
 }
 
 
@@ -252,40 +311,67 @@ LOOK_ALIKES = {
 def test_look_alike_is_left_alone_with_the_reason(kind):
     build, reason = LOOK_ALIKES[kind]
     model = nn.Sequential(original("torchcvnn"), build())
-    modules, random = list(model), torch.get_rng_state()
-    buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+    random = torch.get_rng_state()
+    state = state_of(model)
     message = rf"1 \(\w+\) is left alone, because .*({reason})"
 
     with pytest.raises(ValueError, match=message):
         cn.convert(model, strict=True)
-    assert list(model) == modules
+    assert not any(map(is_converted, model))
 
     with pytest.warns(UserWarning, match=message) as caught:
         cn.convert(model)
     assert [warning.filename for warning in caught] == [__file__]
-    assert is_drop_in(model[0])
-    assert model[1] is modules[1]
+    assert is_converted(model[0])
+    assert not is_converted(model[1])
     assert torch.equal(torch.get_rng_state(), random)
-    assert_matches(dict(model.named_buffers()), buffers, tolerance=0)
+    assert_state_equal(model, state)
 
 
 @pytest.mark.parametrize(
     "switch", ["batch_unbiased", "running_unbiased", "eps_in_running", "eps_in_eval"]
 )
 @pytest.mark.parametrize("channels", [2, 64])
-def test_proof_tells_each_convention_apart_even_on_its_largest_probe(switch, channels, monkeypatch):
+def test_comparison_tells_each_convention_apart(switch, channels, monkeypatch):
     library = LIBRARIES["complextorch"]
     flipped = library.conventions._replace(**{switch: not getattr(library.conventions, switch)})
     for name in ("cplxmodule", "complextorch"):
         monkeypatch.setitem(LIBRARIES, name, LIBRARIES[name]._replace(conventions=flipped))
-    with pytest.raises(ValueError, match="differs from that of complextorch"):
+    with pytest.raises(ValueError, match="differs from that of"):
         cn.convert(complextorch.nn.BatchNorm3d(channels), strict=True)
 
 
-def test_split_layer_whose_child_is_also_called_directly_is_left_alone():
-    layer = original("frcrn")
-    with pytest.raises(ValueError, match="also used elsewhere"):
-        cn.convert(nn.Sequential(layer, layer.bn_re), strict=True)
+KEPT = {
+    "own loader": lambda: variant(
+        _load_from_state_dict=lambda *args: nn.Module._load_from_state_dict(*args)
+    ),
+    "optional argument": lambda: variant(
+        forward=lambda self, x, mask=None: (
+            stand_ins.EspnetDcunet.forward(self, x) if mask is None else x
+        )
+    ),
+    "more state": lambda: changed(
+        "espnet_dcunet", lambda m: m.register_buffer("gate", torch.ones(3))
+    ),
+    "submodule": lambda: changed("espnet_dcunet", lambda m: m.add_module("act", nn.Tanh())),
+    "hook": lambda: changed(
+        "espnet_dcunet", lambda m: m.register_forward_hook(lambda _, __, y: 2 * y)
+    ),
+    "pruned": lambda: changed("espnet_dcunet", lambda m: prune.l1_unstructured(m, "Wri", 1)),
+}
+
+
+@pytest.mark.parametrize("kind", KEPT)
+def test_what_the_object_keeps_is_no_reason_to_refuse_it(kind):
+    layer, truth = KEPT[kind](), KEPT[kind]()
+    layer.load_state_dict(truth.state_dict())
+    assert_same_function(cn.convert(layer, strict=True), truth, "espnet_dcunet")
+
+
+def test_equal_layers_are_compared_once_and_others_on_their_own():
+    model = cn.convert(nn.Sequential(*(original("dccrn", channels) for channels in (3, 3, 4))))
+    assert type(model[0]) is type(model[1]) is not type(model[2])
+    assert model[2](torch.randn(5, 8)).shape == (5, 8)
 
 
 @needs_torchscript
@@ -299,5 +385,5 @@ def test_traced_layer_is_left_alone():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         traced = torch.jit.trace(original("dccrn").eval(), torch.randn(4, 6))
-    with pytest.raises(ValueError, match="TorchScript"):
-        cn.convert(traced, strict=True)
+    with pytest.warns(UserWarning, match="found no layer"):
+        assert not is_converted(cn.convert(traced, strict=True))

@@ -1,7 +1,6 @@
 """The example runs twice, and leaves no trace."""
 
 import collections
-import copy
 import dataclasses
 import gc
 import pickle
@@ -17,11 +16,34 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from tests.recompute.models import Net, batch, norm
+from tests.drop_ins import stand_ins
+from tests.drop_ins.originals import is_converted
 from tests.support.state import assert_state_equal, snapshot
 from tests.support.watchers import needs_torchscript
 
-from .networks import STYLES, network, recomputing_norms, sample
+from .networks import STYLES, network, sample
+
+
+def batch():
+    return torch.randn(3, 8, 6, 7)
+
+
+def norm():
+    return stand_ins.Dccrn(8)
+
+
+def converted_norms(model):
+    return [m for m in model.modules() if is_converted(m) and isinstance(m, cn.ComplexNorm)]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(8, 8, 1, bias=False), nn.Conv2d(8, 8, 1, bias=False)
+        self.norm = norm()
+
+    def forward(self, x):
+        return self.b(self.norm(self.a(x)))
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,7 +59,7 @@ def test_state_modes_gradients_and_arguments_stay(style):
     modes = [module.training for module in model.modules()]
     others = [(m, type(m), dict(vars(m))) for m in model.modules() if isinstance(m, nn.PReLU)]
     cn.convert(model, example=lambda m: (y := m(x), y.abs().sum().backward())[0])
-    assert len(recomputing_norms(model)) == 3
+    assert sum(isinstance(m, cn.ComplexNorm) for m in model.modules()) == 3
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert all(parameter.grad is None for parameter in parameters)
     assert list(model.state_dict()) == list(state)
@@ -89,7 +111,7 @@ def test_no_container_and_no_random_generator_keeps_a_trace():
 
     model, x = Streaming(), batch()
     before = traces()
-    assert len(recomputing_norms(cn.convert(model, example=(x,)))) == 2
+    assert len(converted_norms(cn.convert(model, example=(x,)))) == 1
     assert traces() == before
 
 
@@ -104,7 +126,7 @@ def test_object_that_the_class_leaves_out_of_copies_is_not_searched():
 
     model = Attached()
     model.trainer = types.SimpleNamespace(data=DataSet())
-    assert recomputing_norms(cn.convert(model, example=(batch(),)))
+    assert converted_norms(cn.convert(model, example=(batch(),)))
 
 
 def test_hook_that_removes_itself_is_still_to_run():
@@ -131,44 +153,44 @@ def test_example_sees_the_models_own_objects():
     model.a.weight.scale, model.features = 2, (features := {})
     scales = {id(model.a.weight)}
     model.a.register_forward_hook(lambda module, arguments, y: features.update(a=y))
-    assert recomputing_norms(cn.convert(model, example=example))
+    assert converted_norms(cn.convert(model, example=example))
     assert not features
 
 
 def test_model_and_example_may_come_from_inference_mode():
     with torch.inference_mode():
-        assert recomputing_norms(cn.convert(Net(), example=(batch(),)))
+        assert converted_norms(cn.convert(Net(), example=(batch(),)))
 
 
 @needs_torchscript
 def test_scripted_child_keeps_its_state():
     model = nn.Sequential(norm(), torch.jit.script(nn.BatchNorm2d(8))).eval()
     state = snapshot(model)
-    assert recomputing_norms(cn.convert(model, example=(batch(),)))
+    assert converted_norms(cn.convert(model, example=(batch(),)))
     assert_state_equal(model, state)
     assert not model[1].training
 
 
 def test_cplxmodule_network():
     model = nn.Sequential(cplxmodule.nn.CplxConv2d(8, 8, 1), cplxmodule.nn.CplxBatchNorm2d(8))
-    assert recomputing_norms(cn.convert(model, example=(cplxmodule.Cplx(batch(), batch()),)))
+    assert converted_norms(cn.convert(model, example=(cplxmodule.Cplx(batch(), batch()),)))
 
 
 @pytest.mark.parametrize("blocks", [1, 20])
 def test_example_runs_once_in_each_mode(blocks):
     modes = []
-    model = nn.Sequential(*(Net(lambda y: y.data.mul_(2) + y) for _ in range(blocks)))
+    model = nn.Sequential(*(Net() for _ in range(blocks)))
     cn.convert(model, example=lambda m: modes.append(m.training) or m(batch()))
     assert modes == [True, False]
 
 
 def test_example_may_work_in_eval_mode_only():
-    model = cn.convert(Net(), example=(torch.randn(1, 8, 1, 1),))
-    assert len(recomputing_norms(model)) == 2
+    model = cn.convert(cn.convert(Net()), example=(torch.randn(1, 8, 1, 1),))
+    assert len(converted_norms(model)) == 1
     assert model.training
     gc.disable()
     try:
-        reference = weakref.ref(cn.convert(Net(), example=(torch.randn(1, 8, 1, 1),)))
+        reference = weakref.ref(cn.convert(cn.convert(Net()), example=(torch.randn(1, 8, 1, 1),)))
         assert reference() is None
     finally:
         gc.enable()
@@ -181,18 +203,10 @@ def test_example_that_raises_changes_nothing():
     with pytest.raises(KeyError, match="no such batch"):
         cn.convert(model, example=lambda m: {0: m(sample(style))}["no such batch"])
     assert [(m, type(m)) for m in model.modules()] == modules
-    assert len(recomputing_norms(model)) == 3
+    assert len(converted_norms(model)) == 3
     assert_state_equal(model, state)
 
 
 def test_bad_example_is_refused():
     with pytest.raises(TypeError, match=r"example must be a tuple .* got Tensor"):
         cn.convert(Net(), example=batch())
-
-
-def test_pickle_of_a_part_holds_only_that_part():
-    model = nn.Sequential(
-        nn.Linear(100, 100), nn.Linear(100, 8), cn.ComplexRMSNorm(4, layout="halves")
-    )
-    converted = cn.convert(copy.deepcopy(model), example=(torch.randn(3, 100),))
-    assert len(pickle.dumps(converted[1:])) < len(pickle.dumps(model[1:])) + 100

@@ -87,17 +87,18 @@ def test_mean_is_subtracted_first():
 
 @pytest.mark.parametrize("form", split_layers.FORMS)
 def test_split_layers_of_other_forms(form):
-    truth = originals.randomize(split_layers.Split("list", form)).eval()
+    truth = originals.randomize(split_layers.Split("named", form)).eval()
     plain, z = cn.for_inference(cn.convert(copy.deepcopy(truth))), originals.sample()
     assert_matches(*(split_layers.on_complex(m, form, z) for m in (plain, truth)))
 
 
 @pytest.mark.parametrize("style", networks.STYLES)
-def test_model_that_recomputes(style):
+def test_model_that_was_converted_with_an_example(style):
     (model, truth), x = networks.converted_pair(style), networks.sample(style)
     plain = cn.for_inference(model)
     assert_matches(plain(x), truth.eval()(x))
-    assert len(networks.recomputing_norms(model)) == 3
+    assert not any(map(originals.is_converted, plain.modules()))
+    assert has_nothing_of_ours(plain)
 
 
 def test_hooks_are_not_lost_in_silence():

@@ -1,17 +1,15 @@
 """Layers that go by other names or take other forms, and what convert says of each."""
 
 import copy
-import logging
 import pickle
 
 import pytest
 import torch
-from complexPyTorch import complexLayers
 from torch import nn
 
 import complexnorm as cn
 from tests.drop_ins import originals, stand_ins
-from tests.drop_ins.originals import assert_matches, is_drop_in, randomize
+from tests.drop_ins.originals import assert_matches, is_converted, randomize
 
 from .split_layers import FORMS, HOLDERS, Split, on_complex
 
@@ -28,20 +26,11 @@ class RenamedBuffers(stand_ins.SeDcunet):
         self._buffers = dict(zip(names, known.buffers(), strict=True))
 
 
-class RenamedCovariance(complexLayers.ComplexBatchNorm2d):
-    running_covar = property(lambda self: self.cov, lambda self, value: setattr(self, "cov", value))
-
-    def register_buffer(self, name, tensor, persistent=True):
-        super().register_buffer("cov" if name == "running_covar" else name, tensor, persistent)
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"), [(RenamedBuffers, "se_dcunet"), (RenamedCovariance, "complexpytorch")]
-)
-def test_known_layer_with_renamed_buffers_is_swapped(kind, name):
+def test_known_layer_with_renamed_buffers_is_converted():
+    kind, name = RenamedBuffers, "se_dcunet"
     truth = randomize(kind(3))
     layer = pickle.loads(pickle.dumps(cn.convert(copy.deepcopy(truth))))
-    assert is_drop_in(layer)
+    assert is_converted(layer)
     originals.assert_same_function(layer, truth, name)
     layer.reset_running_stats()
     assert_matches(dict(layer.named_buffers()), dict(kind(3).named_buffers()))
@@ -49,14 +38,14 @@ def test_known_layer_with_renamed_buffers_is_swapped(kind, name):
 
 @pytest.mark.parametrize(
     ("holder", "form"),
-    [*((holder, "axis 1") for holder in HOLDERS), *(("attributes", form) for form in FORMS)],
+    [*((holder, "axis 1") for holder in HOLDERS), *(("named", form) for form in FORMS)],
 )
-def test_two_real_norms_are_swapped_under_any_names_and_in_any_form(holder, form):
+def test_two_real_norms_are_converted_under_any_names_and_in_any_form(holder, form):
     truth = randomize(Split(holder, form))
     original = copy.deepcopy(truth)
     children = [module for module in original.modules() if isinstance(module, nn.BatchNorm2d)]
     layer = cn.convert(original)
-    assert is_drop_in(layer)
+    assert is_converted(layer)
     assert [m for m in layer.modules() if isinstance(m, nn.BatchNorm2d)] == children
     for training in (True, True, False):
         z, g = originals.sample().requires_grad_(), originals.sample()
@@ -66,53 +55,46 @@ def test_two_real_norms_are_swapped_under_any_names_and_in_any_form(holder, form
     assert_matches(layer.state_dict(), truth.state_dict())
 
 
-@pytest.mark.parametrize("form", ["axis 0", "axis 1", "axis 2", "batch halves"])
-def test_other_forms_keep_their_strides_and_recompute(form, replays):
-    truth = nn.Sequential(randomize(Split("list", form)), nn.ReLU())
-    z = originals.sample((4, 3, 20, 20))
-    x = FORMS[form][0](z.real, z.imag)
-    model = cn.convert(copy.deepcopy(truth), example=(x,))
-    assert model(x).is_contiguous()
-    assert_matches(model(x), truth(x))
-    model(model(x).square()).sum().backward()
-    assert len(replays) == 1
+@pytest.mark.parametrize("form", ["axis 0", "axis 1", "axis 2"])
+def test_stacked_forms_keep_their_strides(form):
+    z = originals.sample()
+    assert cn.convert(Split("list", form))(FORMS[form][0](z.real, z.imag)).is_contiguous()
 
 
-def test_table_says_what_became_of_each_layer(capsys):
-    hooked = stand_ins.Dccrn(6)
-    hooked.register_forward_hook(lambda *_: None)
+class Gained(stand_ins.Dccrn):
+    def forward(self, inputs):
+        return 2 * super().forward(inputs)
+
+
+def test_table_groups_equal_rows_and_ends_with_the_counts(capsys):
     model = nn.Sequential(
         stand_ins.Dccrn(6),
         nn.PReLU(),
-        cn.ComplexBatchNorm(3, layout="halves", inplace=True),
-        nn.Tanh(),
-        hooked,
-        nn.Sequential(nn.BatchNorm2d(6), nn.BatchNorm2d(6)),
+        cn.ComplexBatchNorm(3, layout="halves"),
+        *(Gained(6) for _ in range(3)),
+        stand_ins.Dccrn(6),
     )
-    with pytest.warns(UserWarning, match="hooks") as warned:
+    with pytest.warns(
+        UserWarning, match=r"3 and 2 more \(Gained\) .* rules=\{Gained: rule\}"
+    ) as warned:
         cn.convert(model, example=(torch.randn(4, 6, 5, 5),), verbose=True)
-    header, *rows = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
     assert len(warned) == 1
-    assert header == "Layer Taken for Outcome"
-    assert rows[:3] == [
-        "0 (Dccrn) dccrn swapped; recomputes, but that gains nothing on the example",
-        "2 (ComplexBatchNorm) complexnorm ours already; does not recompute, because it works in "
-        "place",
-        "4 (Dccrn) se_dcunet? left alone, because its hooks would be lost. Nearest: "
-        "ComplexBatchNorm, which was not compared with it",
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+        "Module Class Outcome",
+        "0 and 1 more Dccrn converted as se_dcunet",
+        "2 ComplexBatchNorm ours already",
+        "3 and 2 more Gained left alone, because its output differs from that of se_dcunet",
+        "To vouch for a rule of your own, pass an example and rules={Gained: rule}.",
+        "In all: 2 converted, 1 ours already, 3 left alone",
     ]
-    assert rows[3].startswith("5 (Sequential) two real norms? left alone, because")
-    assert rows[4:] == ["In all: 1 swapped, 1 ours already, 2 left alone"]
 
 
-def test_newly_recognised_look_alike_passes_strict_and_is_logged(caplog):
-    model = nn.ModuleDict({"pair": nn.ModuleList([nn.BatchNorm2d(3), nn.BatchNorm2d(3)])})
-    model["ours"] = cn.ComplexBatchNorm(3)
-    with caplog.at_level(logging.INFO, "complexnorm"):
-        cn.convert(model, strict=True)
-    assert caplog.messages[0].startswith(
-        "pair (ModuleList) is left alone, because it is a container"
-    )
+def test_block_with_the_name_of_a_norm_is_no_complaint():
+    class ComplexNormAct(nn.Sequential):
+        pass
+
+    model = cn.convert(ComplexNormAct(stand_ins.Dccrn(6), nn.ReLU()), strict=True)
+    assert list(map(is_converted, model.modules())) == [False, True, False]
 
 
 def test_model_that_ends_without_a_layer_of_ours_gets_a_warning_or_the_table(capsys):

@@ -1,4 +1,4 @@
-"""A rule is used only after it is proved, and only for the calls that its proof covers."""
+"""A user's rule serves only after a comparison, and only the calls that the guard lets pass."""
 
 import copy
 import io
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from complexnorm._rules.ruled import rule_of
+from tests.drop_ins.originals import is_converted
 from tests.support import oracle
 from tests.support.watchers import needs_torchscript
 
@@ -17,6 +17,7 @@ from .public_norms import PastedModReLU
 
 Z = oracle.sample((5, 7, 6))
 AXIS = -1
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs its own forward")
 
 
 class Norm(nn.Module):
@@ -65,7 +66,7 @@ WRONG = {
     "right in training": lambda m, z: right(m, z) * (1 if m.training else 1.01),
     "right at one size": lambda m, z: right(m, z) * (len(z) / 5),
     "NaN at zero": lambda m, z: right(m, z) * (z.abs() / z.abs()).detach(),
-    "another dtype": lambda m, z: right(m, z).to(torch.complex128),
+    "another dtype": lambda m, z: right(m, z).to(torch.complex64),
     "another type": lambda m, z: (right(m, z),),
     "overwrites its input": lambda m, z: z.copy_(right(m, z.clone())),
     "changes the state": lambda m, z: (right(m, z), m.gain.data.mul_(1.01))[0],
@@ -76,9 +77,9 @@ WRONG = {
 @pytest.mark.parametrize("name", WRONG)
 def test_wrong_rule_is_refused(name):
     module, rules = Norm(), {Norm: WRONG[name]}
-    with pytest.raises(ValueError, match="does not get your rule, because the rule"):
+    with pytest.raises(ValueError, match="its rule does|your rule"):
         cn.convert(module, example=(Z,), rules=rules, strict=True)
-    with pytest.warns(UserWarning, match="does not get your rule"):
+    with pytest.warns(UserWarning, match="Your rule is not used"):
         cn.convert(module, example=(Z,), rules=rules)
     assert type(module) is Norm
     assert module.gain.eq(1).all()
@@ -128,9 +129,9 @@ def hooked():
     ("build", "reason"),
     [
         (Counting, "count"),
-        (Keeping, "records"),
-        (Logging, "records"),
-        (Reporting, "records"),
+        (Keeping, "writes to self.last"),
+        (Logging, "writes to sizes"),
+        (Reporting, "uses self.report"),
         (hooked, "has hooks"),
     ],
 )
@@ -199,7 +200,7 @@ def test_pickle_opens_without_a_rule_that_has_no_name():
         lambda module: setattr(module, "eps", 0.5),
     ],
 )
-def test_own_forward_runs_after_a_change_that_the_proof_did_not_see(change):
+def test_own_forward_runs_after_a_change_that_the_comparison_did_not_see(change):
     assert_runs(module := with_rule(), True)
     change(module)
     assert_runs(module, False)
@@ -215,20 +216,14 @@ def test_own_forward_runs_after_its_class_or_a_global_is_patched(monkeypatch):
     assert_runs(module, False)
 
 
-@pytest.mark.parametrize("args", [(Z, 3.0), (Z.real,), (Z[0],), (Z.to(torch.complex128),)])
+@pytest.mark.parametrize("args", [(Z, 3.0), (Z.real,), (Z[0],)])
 def test_own_forward_takes_other_kinds_of_arguments(args):
     assert_runs(with_rule(), False, *args)
 
 
-def test_own_forward_runs_under_autocast():
-    module = with_rule()
-    with torch.autocast("cpu"):
-        assert_runs(module, False)
-
-
 def test_for_inference_gives_the_own_forward_back():
     assert type(cn.for_inference(module := with_rule())) is Norm
-    assert rule_of(module) is right
+    assert is_converted(module)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +244,7 @@ def test_tracers_get_the_own_forward(trace):
 @needs_torchscript
 def test_script_gets_the_own_forward():
     model = cn.convert(nn.Sequential(PastedModReLU(7)), example=(z := Z[..., None],))
-    assert rule_of(model[0])
+    assert is_converted(model[0])
     torch.testing.assert_close(torch.jit.script(model)(z), model(z))
 
 
@@ -257,15 +252,62 @@ def test_second_convert_keeps_the_rule():
     assert_runs(cn.convert(with_rule(), example=(Z,), strict=True), by_rule=True)
 
 
-def test_interrupted_second_convert_keeps_the_rule():
-    model, runs = nn.Sequential(with_rule(), cn.ComplexRMSNorm(6)), []
+class Root(torch.autograd.Function):
+    gain = 1
 
-    def example(model):
-        runs.append(model.training)
-        if len(runs) > 2:  # the rules have been proved by now
-            raise KeyboardInterrupt
-        return model(Z)
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := Root.gain * x.rsqrt())
+        return y
 
-    with pytest.raises(KeyboardInterrupt):
-        cn.convert(model, example=example, rules={Norm: lambda m, z: right(m, z)})
-    assert rule_of(model[0]) is right
+    @staticmethod
+    def backward(ctx, g):
+        return -0.5 * g * ctx.saved_tensors[0] ** 3
+
+
+class Unusual(Norm):
+    def forward(self, z):
+        power = torch.where(z.real > 0, z.real**2, z.real.square()) + z.imag.mul(z.imag)
+        return z * Root.apply(power.mean(-1, keepdim=True) + self.eps) * self.gain
+
+
+def test_vouched_module_may_use_any_operation_and_is_still_guarded(monkeypatch):
+    module = cn.convert(Unusual(), example=(Z,), rules={Unusual: right}, strict=True)
+    calls.clear()
+    torch.testing.assert_close(module(Z), Unusual()(Z))
+    monkeypatch.setattr(Root, "gain", 2)
+    torch.testing.assert_close(module(Z), Unusual()(Z))
+    assert calls == [module]
+
+
+def test_what_only_the_rule_reads_is_guarded_too():
+    module = Norm()
+    module.width = 6
+
+    def rule(module, z):
+        return cn.ops.complex_rms_norm(z, module.width, module.gain, module.eps)
+
+    cn.convert(module, example=(Z,), rules={Norm: rule}, strict=True).width = 7
+    with pytest.warns(UserWarning, match="its width has changed"):
+        torch.testing.assert_close(module(Z), Norm()(Z))
+
+
+def test_plain_arguments_that_the_example_shows_reach_the_rule():
+    rules = {Norm: lambda module, z, factor: factor * right(module, z)}
+    module = cn.convert(Norm(), example=(Z, 3.0), rules=rules, strict=True)
+    assert_runs(module, True, Z, 3.0)
+    assert_runs(module, False, Z, 2.0)
+
+
+def test_error_of_a_rule_is_not_swallowed():
+    errors = []
+
+    def rule(module, z):
+        if errors:
+            raise errors[0]
+        return right(module, z)
+
+    module = cn.convert(Norm(), example=(Z,), rules={Norm: rule}, strict=True)
+    errors.append(RuntimeError("out of memory"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        module(Z)

@@ -5,9 +5,8 @@ CUDA_VENV ?= .venv-cuda
 .PHONY: test-cuda test-cuda-full test-cuda-slow test-cuda-mutants check-gpu cuda-tools emulator
 
 # The tests that exercise kernels through the `device` fixture. CI has time for the first ones.
-SHORT_KERNEL_TESTS := tests/cuda/test_paths.py tests/kernels/test_mod_relu.py \
-	tests/recompute/test_random_programs.py
-MORE_KERNEL_TESTS := tests/routes/test_inplace.py tests/recompute/test_layers.py \
+SHORT_KERNEL_TESTS := tests/cuda/test_paths.py tests/kernels/test_mod_relu.py
+MORE_KERNEL_TESTS := tests/routes/test_inplace.py \
 	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings) \
 	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts) \
 	tests/kernels/test_determinism.py tests/kernels/test_scratch.py tests/layers/test_modules.py

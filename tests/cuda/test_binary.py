@@ -17,8 +17,8 @@ OPS = (
     "_forward",
     "_backward",
     "_update",
-    "_mod_relu",
-    "_mod_relu_backward",
+    "_modrelu",
+    "_modrelu_backward",
 )
 
 

@@ -136,44 +136,6 @@ def test_every_norm_can_be_captured(name, with_unit, is_strided, monkeypatch):
     check_replays(graph, static, results, lambda given: run(eager, *given))
 
 
-def recomputing_model():
-    """A model that recomputes, and a copy that does not."""
-    blocks = [cn.ComplexBatchNorm(SHAPE[1], layout="last"), torch.nn.GELU()]
-    blocks += [torch.nn.Linear(2, 2), cn.ComplexBatchNorm(SHAPE[1], layout="last")]
-    model = torch.nn.Sequential(*blocks).cuda()
-    plain = copy.deepcopy(model)
-    return cn.convert(model, example=(torch.view_as_real(batch(0)[0]),)), plain
-
-
-def test_recomputing_frees_memory_on_a_side_stream_without_waiting():
-    models, given = recomputing_model(), list(map(torch.view_as_real, batch(0)))
-    held, results = [], []
-    with side_stream():
-        for model in models:
-            step(model, *given)
-            torch.cuda._sleep(10**9)
-            before = torch.cuda.memory_allocated()
-            y = model(given[0])
-            held.append(torch.cuda.memory_allocated() - before)
-            results.append(torch.autograd.grad(y, list(model.parameters()), given[1]))
-            del y
-            assert not torch.cuda.current_stream().query()
-    assert held[0] <= held[1] - 0.9 * given[0].nbytes
-    assert_same_bits(*results)
-
-
-def test_a_model_that_recomputes_can_be_captured():
-    (model, plain), static = recomputing_model(), batch(0)
-    with side_stream():
-        for each in (model, plain):
-            step(each, *map(torch.view_as_real, static))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = step(model, *map(torch.view_as_real, static))
-    check_replays(
-        graph, static, results, lambda given: step(plain, *map(torch.view_as_real, given))
-    )
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_a_step_never_waits_for_the_device(training):
     norm, given = make_layer().train(training), batch(0)

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._core.call import Call, Form
-from complexnorm._kernels import loader, ops
+from complexnorm._kernels import loader
 from tests.support import binding, mod_relu, oracle
 from tests.support.forms import as_leaf, map_parts, parts_of, to_form
 from tests.support.per_sample import Norm
@@ -53,24 +52,6 @@ def test_each_direction_makes_the_fewest_passes(options, passes, most_launches, 
         assert expected <= tensor_sizes(launches, SHAPES[name], dtype) <= 1.05 * expected
         assert len(launches) <= most_launches
         assert all(launch.on_given_stream for launch in launches)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        partial(cn.ComplexBatchNorm, 4),
-        partial(cn.ComplexGroupNorm, 2, 4),
-        partial(cn.ComplexLayerNorm, 128, elementwise_affine=False),
-    ],
-)
-def test_replay_reads_and_writes_the_samples_once(build):
-    layer, z = build(), oracle.sample(shape := (2, 4, 130, 128))
-    form = Form(0, 3 if isinstance(layer, cn.ComplexLayerNorm) else 1)
-    (y,), statistics = ops.forward(call := Call((z,), form, *layer._describe()))
-    (again,), launches = launches_of(lambda: ops.replay(call, statistics))
-    assert torch.equal(again, y)
-    assert 2 <= tensor_sizes(launches, shape, torch.float32) <= 1.05 * 2
-    assert len(launches) <= 2
 
 
 @pytest.mark.parametrize("name", SHAPES)

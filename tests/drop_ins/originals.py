@@ -50,8 +50,9 @@ def drop_in(name, channels=3, **options):
     return cn.compat.drop_in(name, **_arguments(name, channels, options))
 
 
-def is_drop_in(module):
-    return isinstance(module, cn.ComplexNorm) and hasattr(module, "_library")
+def is_converted(module):
+    """Whether its class is a subclass of the same name, as `convert` makes one."""
+    return any(base.__name__ == type(module).__name__ for base in type(module).__mro__[1:])
 
 
 def sample(shape=(4, 3, 2, 5)):

@@ -1,10 +1,12 @@
-"""The children of a split drop-in are real batch norms, and whatever is done to them counts."""
+"""The children of a split drop-in or of a converted split layer: whatever is done to them counts."""
 
 import copy
+import functools
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize, prune
@@ -13,6 +15,7 @@ from torch.optim import swa_utils
 import complexnorm as cn
 from tests.support.forms import to_form
 
+from . import originals, per_sample_originals
 from .originals import (
     ORIGINALS,
     assert_matches,
@@ -26,12 +29,21 @@ from .originals import (
 )
 
 SPLIT = [name for name in ORIGINALS if list(original(name).children())]
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs its own forward")
 every_split = pytest.mark.parametrize("name", SPLIT)
 
 
-def converted_and_original(name):
-    truth = randomize(original(name))
-    return cn.convert(copy.deepcopy(truth), strict=True), truth
+@pytest.fixture(params=["converted", "drop-in"])
+def ours_and_original(request):
+    def build(name):
+        truth = randomize(original(name))
+        layer = (
+            drop_in(name) if request.param == "drop-in" else cn.convert(original(name), strict=True)
+        )
+        layer.load_state_dict(truth.state_dict())
+        return layer, truth
+
+    return build
 
 
 def first_child(layer):
@@ -72,17 +84,18 @@ CHANGES = {
 
 @every_split
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_the_children_does_what_it_does_in_the_original(name, change):
-    layer, truth = converted_and_original(name)
+def test_a_change_to_the_children_does_what_it_does_in_the_original(
+    name, change, ours_and_original
+):
+    layer, truth = ours_and_original(name)
     for each in (layer, truth):
         CHANGES[change](each)
     assert_same_function(layer, truth, name)
-    assert "channels=3" in repr(layer)
 
 
 @every_split
-def test_plain_children_are_computed_by_one_kernel(name):
-    layer, _ = converted_and_original(name)
+def test_plain_children_are_computed_by_one_kernel(name, ours_and_original):
+    layer, _ = ours_and_original(name)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call(layer, name, sample())
     ran = [event.name for event in profile.events()]
@@ -99,9 +112,9 @@ def test_children_keep_their_identity_and_their_kind(name):
 
 
 @every_split
-def test_torchs_update_bn_finds_them(name):
+def test_torchs_update_bn_finds_them(name, ours_and_original):
     batches = [sample() + k for k in range(3)]
-    layers = converted_and_original(name)
+    layers = ours_and_original(name)
     for layer in layers:
         model = nn.Sequential(layer)
         model.forward = lambda z, layer=layer: call(layer, name, z)
@@ -110,8 +123,8 @@ def test_torchs_update_bn_finds_them(name):
 
 
 @every_split
-def test_torchs_sync_converter_replaces_them_and_they_are_called(name):
-    layer, truth = converted_and_original(name)
+def test_torchs_sync_converter_replaces_them_and_they_are_called(name, ours_and_original):
+    layer, truth = ours_and_original(name)
     layer = nn.SyncBatchNorm.convert_sync_batchnorm(layer).eval()
     assert [type(child) for child in layer.children()] == 2 * [nn.SyncBatchNorm]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -127,7 +140,7 @@ def hooked(layer):
 
 @pytest.mark.parametrize("shape", [(8, 3), (4, 3, 5), (2, 3, 2, 2, 2, 2)])
 def test_called_children_take_any_number_of_axes(shape):
-    layer, _ = converted_and_original("asteroid")
+    layer = randomize(drop_in("asteroid"))
     assert_same_function(hooked(copy.deepcopy(layer)), layer, "asteroid", shape)
 
 
@@ -147,7 +160,7 @@ def test_called_children_take_any_dtypes(state, data):
 
 
 def test_frozen_parent_freezes_called_children_and_update_bn_spares_them():
-    layer, truth = converted_and_original("asteroid")
+    layer, truth = drop_in("asteroid"), original("asteroid")
     hooked(layer).use_global_stats = True
     before, z = state_of(layer), sample()
     assert_matches(layer(z), truth.eval()(z))
@@ -166,3 +179,34 @@ def test_pickles_of_the_first_release_get_real_children():
         for each in (layers[name], truth):
             hook(each)
         assert_same_function(layers[name], truth, name)
+
+
+def clamped(function):
+    return functools.wraps(function)(lambda *args: function(*args).clamp(-1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "attribute"),
+    [
+        ("asteroid", _BatchNorm, "forward"),
+        ("asteroid", F, "batch_norm"),
+        ("complexnn_layer", nn.LayerNorm, "forward"),
+        ("complexnn_layer", F, "layer_norm"),
+        ("d2former_instance", nn.InstanceNorm2d, "forward"),
+    ],
+)
+def test_a_patch_of_torch_reaches_the_children(name, owner, attribute, monkeypatch):
+    source = per_sample_originals if name in per_sample_originals.PER_SAMPLE else originals
+    layers = source.drop_in(name), cn.convert(source.original(name), strict=True)
+    monkeypatch.setattr(owner, attribute, clamped(getattr(owner, attribute)))
+    for layer in layers:
+        z = sample((4, 3, 2, 5) if source is originals else per_sample_originals.SHAPE)
+        assert_matches(call(layer, name, z), call(source.original(name), name, z))
+        assert call(layer, name, z).real.max() == 1
+
+
+def test_a_rebound_name_of_torch_changes_nothing(monkeypatch):
+    layer, z = per_sample_originals.drop_in("complexnn_layer"), sample((3, 6))
+    expected = layer(z)
+    monkeypatch.setattr(nn, "LayerNorm", type("FasterNorm", (nn.Module,), {}))
+    assert torch.equal(layer(z), expected)

@@ -91,7 +91,6 @@ def test_dccrn_splits_along_its_complex_axis(axis):
     ours.load_state_dict(theirs.state_dict())
     x = to_form(sample(), "halves", channel_dim=axis)
     assert_matches(ours(x), theirs(x))
-    assert_matches(cn.convert(theirs, strict=True)(x), ours(x))
 
 
 def test_speechbrain_takes_a_shape_and_a_channel_axis():

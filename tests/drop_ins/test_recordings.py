@@ -10,7 +10,7 @@ import torch
 
 import complexnorm as cn
 
-from .originals import ORIGINALS, assert_matches, call, is_drop_in, step
+from .originals import ORIGINALS, assert_matches, call, is_converted, step
 from .per_sample_originals import PER_SAMPLE
 
 
@@ -62,7 +62,7 @@ def test_stand_in_reproduces_the_recording_before_and_after_conversion(recording
     build = BUILDERS[recording.name]
     recording.replay(build(**recording.kwargs))
     converted = cn.convert(build(**recording.kwargs), strict=True)
-    assert is_drop_in(converted)
+    assert is_converted(converted)
     recording.replay(converted)
 
 

@@ -1,6 +1,7 @@
 """Drop-ins on two ranks, which meet through a file."""
 
 import copy
+import pickle
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -17,7 +18,6 @@ from .originals import (
     assert_matches,
     call,
     drop_in,
-    is_drop_in,
     original,
     randomize,
     sample,
@@ -49,19 +49,17 @@ def drop_ins_can_be_synchronised_and_reverted():
         assert_matches(call(cn.revert_sync_batchnorm(layer), name, z), call(whole, name, z))
 
 
-def synchronised_originals_give_synchronised_drop_ins():
-    for group in (None, dist.new_group([0, 1])):
-        whole = randomize(original("frcrn"))
-        layer = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole), group)
-        layer = cn.convert(layer, strict=True)
-        assert is_drop_in(layer)
-        assert_pools_statistics(layer, whole, "frcrn")
+def converted_layers_can_be_synchronised():
+    for name in LAYOUTS:
+        whole = randomize(original(name))
+        layer = cn.convert_sync_batchnorm(cn.convert(copy.deepcopy(whole), strict=True))
+        assert_pools_statistics(pickle.loads(pickle.dumps(layer)), whole, name)
 
 
 def children_that_are_called_synchronise_themselves():
     for convert_first in (nn.SyncBatchNorm.convert_sync_batchnorm, lambda layer: layer):
-        whole = randomize(original("frcrn"))
-        layer = convert_first(cn.convert(copy.deepcopy(whole), strict=True))
+        layer, whole = convert_first(drop_in("frcrn")), randomize(original("frcrn"))
+        layer.load_state_dict(whole.state_dict())
         for each in (cn.convert_sync_batchnorm(layer), whole):
             each.bn_re.register_forward_hook(lambda module, input, output: 2 * output)
         assert_pools_statistics(layer, whole, "frcrn")
@@ -80,7 +78,7 @@ def on_each_rank(rank, path):
     torch.manual_seed(0)
     warnings.filterwarnings("error", "complexnorm")
     drop_ins_can_be_synchronised_and_reverted()
-    synchronised_originals_give_synchronised_drop_ins()
+    converted_layers_can_be_synchronised()
     children_that_are_called_synchronise_themselves()
     pickled_synchronised_split_layer_stays_so()
     dist.destroy_process_group()

@@ -8,7 +8,7 @@ from tests.support.forms import FORMS, as_leaf, channels_last, parts_of, to_form
 
 raw = torch.ops.complexnorm
 OPS = ["batch_norm", "batch_norm_backward", "_normalize", "_forward", "_forward_in_place"]
-OPS += ["_replay", "_backward", "_update"]
+OPS += ["_backward", "_update"]
 LAYOUTS = {"complex": 0, "pair": 0, "last": 1, "halves": 2}
 ROLES = ("weight", "bias", "slope", "running_mean", "running_cov")
 CODES = {"layout": 0, "channel_dim": 1, "pooling": 0, "set_channels": 1, "statistic": 0}
@@ -16,7 +16,7 @@ CODES |= {"correction": 0, "batch_statistics": 0, **dict.fromkeys(range(4), 0)}
 CODES |= {f"count of {role}": 1 for role in ROLES}
 # In eval mode, as here, nothing is updated.
 UPDATED = (*ROLES[3:], "counters", "momentum_tensor", "correction", "stored_eps")
-UNREAD = {"_forward_in_place": UPDATED, "_replay": ROLES[3:], "_backward": (*ROLES[3:], "eps")}
+UNREAD = {"_forward_in_place": UPDATED, "_backward": (*ROLES[3:], "eps")}
 
 
 def good_arguments(op, device):

@@ -216,6 +216,4 @@ def test_recipes_by_name_find_in_a_converted_layer_what_they_found_in_its_origin
         ]
 
     converted = cn.convert(originals.original(name), strict=True)
-    children = [path for path, _ in converted.named_children()]
-    assert found(converted) == (children or [""])
-    assert type(originals.drop_in(name)).__name__ == ("SplitDropIn" if children else "DropIn")
+    assert found(converted) == found(originals.original(name))

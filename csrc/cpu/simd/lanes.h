@@ -81,6 +81,14 @@ CN_INLINE Lanes<Isa, T> square_root(Lanes<Isa, T> x) {
   return {Isa::square_root(x.v)};
 }
 
+template <class Isa, class T>
+CN_INLINE Lanes<Isa, T> copy_sign(Lanes<Isa, T> x, Lanes<Isa, T> sign) {
+  using V = Lanes<Isa, T>;
+  using Bits = typename V::Mask;
+  const Bits sign_bit = Bits(V(-T(0)).v);
+  return {typename V::Native((Bits(x.v) & ~sign_bit) | (Bits(sign.v) & sign_bit))};
+}
+
 template <class Isa>
 CN_INLINE Lanes<Isa, double> keep_bits(Lanes<Isa, double> x, int64_t bits) {
   using Lanes = Lanes<Isa, double>;

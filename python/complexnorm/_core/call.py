@@ -4,7 +4,7 @@ csrc/autograd/reading.h reads Form, Spec, Update and State by the positions of t
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,17 @@ WHITEN, SPLIT, CIRCULAR, RMS = 0, 1, 2, 3
 
 # Columns of the float64 `statistics` tensor, which mirrors the structs of csrc/core/statistics.h.
 STATISTICS_WIDTH, ROW_STATISTICS_WIDTH = 11, 5
+
+Kind = Literal["batch", "group", "instance", "layer", "rms"]
+
+
+class Conventions(NamedTuple):
+    """Where libraries' batch norms differ in the formula. The defaults are ours."""
+
+    batch_unbiased: bool = False
+    running_unbiased: bool = True
+    eps_in_running: bool = False
+    eps_in_eval: bool = True
 
 
 class Form(NamedTuple):

@@ -1,10 +1,9 @@
-"""Finds the tensors in what modules take and return, and the bytes in a storage."""
+"""Finds the tensors in what modules take and return."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 
 def is_pair_object(value: Any) -> bool:
@@ -26,10 +25,6 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
-
-
-def bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def is_distributed(tensor: Tensor) -> bool:

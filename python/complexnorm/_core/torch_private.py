@@ -1,16 +1,14 @@
 """The private names of torch that the layers rely on. A test pins each."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 _F = TypeVar("_F", bound=Callable[..., object])
 Watch = Callable[[], bool]
@@ -34,13 +32,9 @@ current_backward: Callable[[], int] = torch._C._current_graph_task_id
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 
-CAN_REPLACE_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
-prelu_kernel = torch._prelu_kernel  # PReLU, with slopes that are shaped to broadcast
-without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Below autograd, and views and writes leave no record. That makes small operations cheaper.
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
-preserved_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def under_mode() -> bool:
@@ -91,19 +85,6 @@ def hidden_from_modes() -> Iterator[None]:
 
 
 @contextmanager
-def without_context() -> Iterator[None]:
-    """Turn off autograd, autocast, torch.func and all modes, inference mode included."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        hidden_from_modes(),
-        torch._C._DisableFuncTorch(),
-        without_autocast(),
-    ):
-        yield
-
-
-@contextmanager
 def unrecorded_no_grad() -> Iterator[None]:
     """Turn autograd off, without a tracer writing that into its graph."""
     with torch._C.DisableTorchFunction():
@@ -113,24 +94,6 @@ def unrecorded_no_grad() -> Iterator[None]:
     finally:
         with torch._C.DisableTorchFunction():
             torch.set_grad_enabled(mode.prev)
-
-
-def paused(mode: object) -> AbstractContextManager[object]:
-    """Turn a dispatch mode off, if it is this thread's innermost."""
-    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext()
-
-
-def outside_dynamo(function: _F) -> _F:
-    """As torch.compiler.disable, but torch._dynamo is not imported until the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
-
-
-def under_compiled_autograd() -> bool:
-    """Whether it is on, or is set to come on for the next compiled backward."""
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    is_on = module is not None and module.compiled_autograd_enabled
-    config = sys.modules.get("torch._dynamo.config")
-    return bool(is_on or (config is not None and config.compiled_autograd))
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -172,11 +135,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version_of(tensor: Tensor) -> int | None:
-    """It moves with each write. A tensor made in inference mode has none."""
-    return None if tensor.is_inference() else tensor._version
-
-
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Tell whether it stands for zeros and has no memory, as the derivative of `sgn` does."""
     return tensor._is_zerotensor()
@@ -188,39 +146,11 @@ def is_restricted_view(view: Tensor) -> bool:
     return bool(autograd._get_creation_meta(view) != autograd.CreationMeta.DEFAULT)
 
 
-def hollow_alias(tensor: Tensor) -> Tensor:
-    """Make an empty tensor that shares the version counter of `tensor`, but not its memory."""
-    alias = tensor.detach()
-    alias.data = tensor.new_empty(0)
-    return alias
-
-
 def watch_for_writes(tensor: Tensor) -> Watch:
     """A test of whether `tensor` has been written to since. It does not keep the memory alive."""
-    alias, version = hollow_alias(tensor), tensor._version
+    alias, version = tensor.detach(), tensor._version  # it shares the version counter
+    alias.data = tensor.new_empty(0)
     return lambda: alias._version != version
-
-
-def node_output_shape(node: Any) -> list[int]:
-    """Return the shape of the first result of the operation that made this autograd node."""
-    return node._input_metadata[0].shape  # type: ignore[no-any-return]
-
-
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """List the arguments that an op may write to, which the collectives do not declare."""
-    if op.namespace == "c10d":
-        return list(args)
-    declared = op._schema.arguments if hasattr(op, "_schema") else ()
-    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return [values.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-
-
-def is_persistent(module: nn.Module, buffer: str) -> bool:
-    return buffer not in module._non_persistent_buffers_set
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any(name.endswith("_hooks") and hooks for name, hooks in vars(module).items())
 
 
 def call_is_only_forward(module: nn.Module) -> bool:
@@ -233,11 +163,6 @@ def call_is_only_forward(module: nn.Module) -> bool:
         or "forward" in module.__dict__
         or any(_GLOBAL_HOOKS)
     )
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether `module.compile()` has been called."""
-    return module._compiled_call_impl is not None
 
 
 def constant_when_compiled(function: _F) -> _F:

@@ -87,7 +87,6 @@ _FORWARD = define("_forward", f"({OPERANDS}, Tensor? gathered) -> Tensor[]", fak
 _WRITTEN = OPERANDS.replace("Tensor[] input", "Tensor(a!)[] input")
 _IN_PLACE = define("_forward_in_place", f"({_WRITTEN}, Tensor? gathered, {_UPDATED}) -> Tensor")
 _MOMENTS = define("_moments", f"({OPERANDS}) -> Tensor")
-_REPLAY = define("_replay", f"({OPERANDS}, Tensor statistics) -> Tensor[]")
 _BACKWARD = define(
     "_backward",
     f"({OPERANDS}, Tensor statistics, Tensor[] grad_output, bool[] needs, bool from_output, "
@@ -123,11 +122,6 @@ def forward(call: Call) -> Result:
         return Result(call.input, _run(_IN_PLACE, call, gathered, *updated))
     *output, statistics = _run(_FORWARD, call, gathered)
     return Result(tuple(output), statistics)
-
-
-def replay(call: Call, statistics: Tensor) -> Sequence[Tensor]:
-    """Compute a forward's output again, from the statistics that it left."""
-    return _run(_REPLAY, call, statistics)  # type: ignore[no-any-return]
 
 
 def backward(backward: Backward) -> list[Tensor]:

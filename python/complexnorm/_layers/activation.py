@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.call import LAST, Form, Spec, State
+from .._core.call import LAST, Form, Kind, Spec, State
 from .._core.input import Input, as_input, check_input
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward
 from .._reference.forms import in_memory_format, join_parts, split_parts
 from .._routes import inplace, mod_relu
 from .._routes.checked import checked_call
-from .base import ComplexNorm
+from .._routes.normalize import normalize
 from .mod_relu import ModReLU
 
 Activation = nn.Module
@@ -66,29 +66,38 @@ def check_follows(activation: Activation, layout: str | None, channel_dim: int) 
         )
 
 
-class ActivatedNorm(ComplexNorm):
-    """A layer that may have an activation of its own."""
+def check_option(kind: Kind, name: str, value: object) -> None:
+    """Refuse to assign an option that only other kinds of norm have, and this one would ignore."""
+    if name == "activation" and value is not None and kind in ("layer", "rms"):
+        raise ValueError("a layer or RMS norm takes no activation. Put it after the norm.")
+    if name == "inplace" and value and kind != "batch":
+        raise ValueError("inplace must be False: only a batch norm can work in place")
 
-    activation: Activation | None
 
-    def _run(self, input: Input, form: Form, spec: Spec, state: State) -> Input:
-        """Run a call with the activation, which may have been changed since the last one."""
-        activation = self._modules.get("activation")  # getattr is ten times slower for a module
-        if activation is None and (activation := self.activation) is None:
-            return self._compute(input, form, spec, state)
-        if isinstance(activation, nn.Module) and not (
-            type(activation).forward in _FUSABLE and call_is_only_forward(activation)
-        ):
-            call = checked_call(input, form, spec, state)
-            source = inplace.out_of_place(call)
-            y = call_activation(activation, self._compute(as_input(source[0]), *source[1:]), form)
-            return as_input(inplace.deliver(call, y))
-        check_activation(activation, self._channels(), spec.inplace)
-        if isinstance(activation, nn.PReLU):
-            return self._compute(input, form, spec, state._replace(slope=(activation.weight,)))
-        return self._compute(
-            input, form, spec._replace(negative_slope=_slope_of(activation)), state
-        )
+def activation_of(layer: nn.Module) -> Activation | None:
+    """Return `layer.activation` or None, ten times as fast as getattr finds a child."""
+    activation = layer._modules.get("activation")
+    return vars(layer).get("activation") if activation is None else activation
+
+
+def normalize_and_activate(
+    input: Input, form: Form, spec: Spec, state: State, activation: Activation | None
+) -> Input:
+    """Run a call with an activation, which may have been changed since the last call."""
+    if activation is None:
+        return normalize(input, form, spec, state)
+    if isinstance(activation, nn.Module) and not (
+        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
+    ):
+        call = checked_call(input, form, spec, state)
+        source = inplace.out_of_place(call)
+        normalized = normalize(as_input(source.input), source.form, source.spec, source.state)
+        return as_input(inplace.deliver(call, call_activation(activation, normalized, form)))
+    assert form.channels is not None
+    check_activation(activation, form.channels, spec.inplace)
+    if isinstance(activation, nn.PReLU):
+        return normalize(input, form, spec, state._replace(slope=(activation.weight,)))
+    return normalize(input, form, spec._replace(negative_slope=_slope_of(activation)), state)
 
 
 def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:

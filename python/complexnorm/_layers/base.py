@@ -1,26 +1,54 @@
-"""The base class of every layer, and the rules for the dtypes of its state."""
+"""The base class of every norm, and the rules for the dtypes of a layer's state."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
-from .._core.call import Form, Spec, State
 from .._core.containers import is_distributed
-from .._core.input import Input
-from .._libraries.table import Kind
-from .._recompute import release
-from .._routes.normalize import normalize
 
-_Self = TypeVar("_Self", bound="RealState")
+Cast = Callable[[Tensor], Tensor]
 
 _WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
     torch.complex32: torch.complex64,
 }
+
+
+class ComplexNorm(nn.Module):
+    """The base class of every norm: native, drop-in or converted. Do not subclass it."""
+
+    # Other people's classes come to inherit from this one, so it adds no name to nn.Module.
+    def _apply(self, fn: Cast, recurse: bool = True) -> Any:
+        return super()._apply(keeping_state_real(self, fn), recurse)
+
+
+def keeping_state_real(module: nn.Module, cast: Cast) -> Cast:
+    """Adapt the cast of `module.to(...)` and its kin.
+
+    Real state stays real, the counter stays whole, and statistics stay at least float32.
+    """
+    statistics = list(module.buffers())
+
+    def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
+        new = cast(old)
+        dtype = dtype_rule(new.dtype)
+        return new if dtype == new.dtype else old.to(new.device, dtype)
+
+    def adapted(old: Tensor) -> Tensor:
+        if old.is_complex():
+            real = torch.view_as_real(old.resolve_conj())
+            new = cast_real(real, statistics_dtype)
+            # Not a view of `old`, which would keep torch from swapping the two.
+            return old if new is real else torch.view_as_complex(new)
+        if not old.is_floating_point():
+            return cast_real(old, lambda _: old.dtype)
+        is_statistic = any(old is buffer for buffer in statistics)
+        return cast_real(old, statistics_dtype if is_statistic else real_dtype)
+
+    return adapted
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -84,66 +112,10 @@ def complex_values_error(module: nn.Module, state_dict: dict[str, Any], prefix: 
     return None
 
 
-class RealState(nn.Module):
-    """A layer whose state stays real when its model is cast to a complex dtype."""
-
-    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        """Keep real state real, the counter whole, and statistics in at least float32."""
-        statistics = list(self.buffers())
-
-        def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
-            new = fn(old)
-            dtype = dtype_rule(new.dtype)
-            return new if dtype == new.dtype else old.to(new.device, dtype)
-
-        def cast(old: Tensor) -> Tensor:
-            if old.is_complex():
-                real = torch.view_as_real(old.resolve_conj())
-                new = cast_real(real, statistics_dtype)
-                # Not a view of `old`, which would keep torch from swapping the two.
-                return old if new is real else torch.view_as_complex(new)
-            if not old.is_floating_point():
-                return cast_real(old, lambda _: old.dtype)
-            is_statistic = any(old is buffer for buffer in statistics)
-            return cast_real(old, statistics_dtype if is_statistic else real_dtype)
-
-        return super()._apply(cast, recurse)  # type: ignore[no-any-return]
-
-
-class ComplexNorm(RealState):
-    """The base class of every layer and drop-in, for ``isinstance``. Do not subclass it."""
-
-    _recomputes = False  # `convert` sets it
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Refuse the options that only other kinds of norm have, which this one would ignore."""
-        is_option = name in ("activation", "inplace") and value is not None and value is not False
-        # A subclass with a forward of its own may have a use for them.
-        if is_option and type(self).forward is getattr(type(self), "_forward", None):
-            if self._kind() in ("layer", "rms") and name == "activation":
-                raise ValueError("a layer or RMS norm takes no activation. Put it after the norm.")
-            if self._kind() != "batch" and name == "inplace":
-                raise ValueError("inplace must be False: only a batch norm can work in place")
-        super().__setattr__(name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if vars(self).pop("_fusion", None) is not None:  # how an earlier release saved memory
-            self._recomputes = True
-
-    def _compute(self, input: Input, form: Form, spec: Spec, state: State) -> Input:
-        """Run a call. While `convert` runs its example, an audit takes this method's place."""
-        if not is_dynamo_compiling() and (self._recomputes or release.pending):
-            return release.normalize(input, form, spec, state, self._recomputes)
-        return normalize(input, form, spec, state)
-
-    def _kind(self) -> Kind:
-        raise NotImplementedError
-
-    def _channels(self) -> int:
-        """Count the complex channels. In a layer or RMS norm, they are the values of a row."""
-        raise NotImplementedError
-
-    def _describe(self) -> tuple[Spec, State]:
-        """Say what the layer computes in its present mode, apart from an activation."""
-        raise NotImplementedError
+def tensor_of(module: nn.Module, name: str) -> Any:
+    """Return `getattr(module, name, None)`, ten times as fast for a parameter or a buffer."""
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._buffers:
+        return module._buffers[name]
+    return getattr(module, name, None)

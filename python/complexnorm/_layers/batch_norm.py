@@ -11,14 +11,14 @@ from .._core.call import Form, Spec, State, present, statistic_for
 from .._core.checks import check_can_freeze, check_count, check_layout, check_momentum
 from .._core.collectives import GroupHandle
 from .._core.input import Input
-from .activation import Activation
+from .activation import Activation, activation_of, normalize_and_activate
 from .base import assign, check_dtype, identity, statistics_dtype, widen_statistics
 from .fx import find_proxy, record_call
 from .native import ChannelNorm, Options
-from .tracking import TrackingNorm, batch_norm_spec
+from .running import batch_norm_spec, mend_loaded_statistics
 
 
-class ComplexBatchNorm(ChannelNorm, TrackingNorm):
+class ComplexBatchNorm(ChannelNorm):
     """Whitens each complex channel, then applies a learned 2x2 weight, a bias and an activation.
 
     The input is a complex tensor ``(N, C, ...)``, a tuple ``(re, im)`` of that shape, or a real
@@ -48,6 +48,7 @@ class ComplexBatchNorm(ChannelNorm, TrackingNorm):
     # The numbers of axes that a complex input may have. Pickles hold this name.
     _ranks: tuple[int, ...] | None = None
     circular = False  # for pickles from before the option
+    _sync: GroupHandle | None = None  # present in a synchronised layer
 
     running_mean: Tensor | None
     running_cov: Tensor | None
@@ -114,7 +115,7 @@ class ComplexBatchNorm(ChannelNorm, TrackingNorm):
             return record_call(self, proxy, input)
         form = Form(check_layout(self.layout), self.channel_dim, self.num_features, self._ranks)
         spec, state = self._describe()
-        return self._run(input, form, spec, state)
+        return normalize_and_activate(input, form, spec, state, activation_of(self))
 
     _forward = forward
 
@@ -131,7 +132,14 @@ class ComplexBatchNorm(ChannelNorm, TrackingNorm):
             counter = self.num_batches_tracked
         state = State(present(weight), present(bias), present(mean), present(cov), present(counter))
         statistic = statistic_for(self.whiten, self.circular)
-        return batch_norm_spec(self, state, statistic, frozen, self.inplace), state
+        return batch_norm_spec(self, state, statistic, frozen, self.inplace, self._sync), state
+
+    def _channels(self) -> int:
+        return self.num_features
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        mend_loaded_statistics(self)
 
     def extra_repr(self) -> str:
         return self._repr_of(

@@ -15,16 +15,16 @@ def find_proxy(argument: object) -> Proxy | None:
     return None
 
 
-def record_call(layer: Any, proxy: Proxy, *arguments: object) -> Proxy:
-    """`layer._forward` must be the forward of ours that is calling this."""
+def record_call(layer: Any, proxy: Proxy, *arguments: object, alias: str = "_forward") -> Proxy:
+    """Record a call of our forward, which the layer also has under the name `alias`."""
     tracer: Any = proxy.tracer
     if layer is tracer.root:
         raise TraceError(
             "torch.fx can trace a model that holds this layer, but not the layer alone"
         )
     path = tracer.path_of_module(layer)
-    if type(layer).forward is type(layer)._forward and call_is_only_forward(layer):
+    if type(layer).forward is getattr(type(layer), alias) and call_is_only_forward(layer):
         return tracer.create_proxy("call_module", path, arguments, {})  # type: ignore[no-any-return]
     # Hooks and a subclass's forward are being traced around this, and must not run a second time.
     module = tracer.create_proxy("get_attr", path, (), {})
-    return tracer.create_proxy("call_method", "_forward", (module, *arguments), {})  # type: ignore[no-any-return]
+    return tracer.create_proxy("call_method", alias, (module, *arguments), {})  # type: ignore[no-any-return]

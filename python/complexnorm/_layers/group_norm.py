@@ -19,7 +19,7 @@ from .._core.input import (
     check_parts,
 )
 from .._core.packing import Tensors
-from .activation import Activation
+from .activation import Activation, activation_of, normalize_and_activate
 from .fx import find_proxy, record_call
 from .native import ChannelNorm, Options
 
@@ -55,7 +55,7 @@ class GroupedNorm(ChannelNorm):
             parts = tuple([part.unsqueeze(0) for part in parts])
         if ndim < 2 or count_samples(parts, layout) <= parts[0].shape[0] * self._channels():
             self._check_sizes(check_input(as_input(parts), form)[0], layout)
-        y = self._run(as_input(parts), form, *self._describe())
+        y = normalize_and_activate(as_input(parts), form, *self._describe(), activation_of(self))
         return as_input(tuple([part.squeeze(0) for part in tensors_in(y)])) if is_entry else y
 
     _forward = forward

@@ -11,6 +11,7 @@ from torch.types import Device
 from .._core.call import RMS, ROWS, Form, Spec, State
 from .._core.checks import check_eps, check_layout, check_normalized_shape
 from .._core.input import Input
+from .._routes.normalize import normalize
 from .fx import find_proxy, record_call
 from .native import NativeNorm
 
@@ -41,7 +42,7 @@ class RowNorm(NativeNorm):
             return record_call(self, proxy, input)
         form = Form(check_layout(self.layout), -1, None, None, self.normalized_shape)
         spec, state = self._describe()
-        return self._compute(input, form, spec, state)
+        return normalize(input, form, spec, state)
 
     _forward = forward
 

@@ -11,11 +11,11 @@ from torch.types import Device
 from .._core.checks import check_count, check_integer, check_layout
 from .._core.input import Input
 from .._routes.mod_relu import mod_relu
-from .base import RealState, assign, check_dtype, complex_values_error, real_dtype
+from .base import Cast, assign, check_dtype, complex_values_error, keeping_state_real, real_dtype
 from .fx import find_proxy, record_call
 
 
-class ModReLU(RealState):
+class ModReLU(nn.Module):
     """Computes ``max(0, abs(z) + bias) z / abs(z)``, which keeps the phase, and 0 at z = 0.
 
     Args:
@@ -65,6 +65,9 @@ class ModReLU(RealState):
         return mod_relu(x, self.bias, layout=self.layout, channel_dim=self.channel_dim)
 
     _forward = forward
+
+    def _apply(self, fn: Cast, recurse: bool = True) -> Any:
+        return super()._apply(keeping_state_real(self, fn), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if error := complex_values_error(self, state_dict, prefix):

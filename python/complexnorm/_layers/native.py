@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from .._core.call import SPLIT, WHITEN, State, statistic_for
+from .._core.call import SPLIT, WHITEN, Kind, Spec, State, statistic_for
 from .._core.checks import check_eps, check_integer, check_layout
-from .._libraries.checkpoints import foreign_checkpoint_error
-from .._libraries.table import Kind
-from .activation import ActivatedNorm, Activation, check_activation, check_follows
+from .activation import Activation, check_activation, check_follows, check_option
 from .base import ComplexNorm, assign, check_dtype, complex_values_error, identity, real_dtype
 
 
@@ -35,8 +33,22 @@ class NativeNorm(ComplexNorm):
     whiten: bool
     circular: bool
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass with a forward of its own may have a use for any attribute.
+        if type(self).forward is getattr(type(self), "_forward", None):
+            check_option(self._kind(), name, value)
+        super().__setattr__(name, value)
+
     def _kind(self) -> Kind:
         return self._replaces[0]
+
+    def _channels(self) -> int:
+        """Count the complex channels. In a layer or RMS norm, they are the values of a row."""
+        raise NotImplementedError
+
+    def _describe(self) -> tuple[Spec, State]:
+        """Say what the layer computes in its present mode, apart from an activation."""
+        raise NotImplementedError
 
     def _statistic(self) -> int:
         return statistic_for(self.whiten, self.circular)
@@ -73,6 +85,8 @@ class NativeNorm(ComplexNorm):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
+        from ..compat._drop_ins.checkpoints import foreign_checkpoint_error  # compat imports us
+
         state = {
             key.removeprefix(prefix): value
             for key, value in state_dict.items()
@@ -96,8 +110,10 @@ class NativeNorm(ComplexNorm):
         return ", ".join([sizes, *settings])
 
 
-class ChannelNorm(NativeNorm, ActivatedNorm):
+class ChannelNorm(NativeNorm):
     """It has parameters for each index of a channel axis."""
+
+    activation: Activation | None
 
     def _set_up(
         self, eps: float, affine: bool, options: Options, device: Device, dtype: torch.dtype | None

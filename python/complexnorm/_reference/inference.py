@@ -1,7 +1,5 @@
 """The norms' arithmetic for `for_inference` and ONNX. torch.fx traces it, so it tests no tensor."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -122,11 +120,6 @@ class Whitening(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, value.detach().to(like.dtype, copy=True))
         self.register_buffer("swap", torch.arange(2 * channels, device=like.device).roll(channels))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "whiten" in state:  # as pickles had it before there were more than two statistics
-            state["statistic"] = "whiten" if state.pop("whiten") else "split"
-        super().__setstate__(state)
 
     def forward(self, x: Tensor, channel_dim: int) -> Tensor:
         """On halves. The result is at least as wide as the state."""

@@ -21,6 +21,7 @@ from .._core.torch_private import (
 from .._kernels import ops
 from .._reference import by_autograd
 from . import inplace
+from .choice import is_watched
 
 ClosedForm = Callable[[Backward], list[Tensor]]
 
@@ -32,7 +33,11 @@ def record(call: Call, result: Result, closed_form: ClosedForm, copy: Tensors = 
     saved = (copy or call.input) if backward_reads_samples(call) else ()
     from_output = call.spec.inplace and not copy and bool(saved)
     weight, bias, *_, slope = call.state
-    kept = Call(saved, call.form, call.spec, State(weight, bias, slope=slope))
+    # Unless it reads it, backward needs only the bias's shape. As with torch's layers, it may then be written
+    # to in the meantime, so an alias with a version of its own is saved.
+    reads_bias = from_output or slope or call.spec.negative_slope is not None
+    kept_bias = bias if reads_bias or is_watched(bias) else tuple([b.data for b in bias])
+    kept = Call(saved, call.form, call.spec, State(weight, kept_bias, slope=slope))
     backward = Backward(kept, result.statistics, (), needs, from_output)
     watches: list[Watch] = []
     node = result.output, backward, closed_form, watches

@@ -1,25 +1,35 @@
 """Makes a model that needs nothing but torch's own operations."""
 
 import copy
+import dataclasses
+import inspect
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.call import ROWS
+from .._core.call import HALVES, LAST, ROWS, Spec, State
 from .._core.torch_private import call_is_only_forward
-from .._drop_ins.base import BaseDropIn
-from .._drop_ins.children import CHILD_CLASSES
-from .._drop_ins.two_norms import WithChildren
-from .._layers.base import ComplexNorm
+from .._layers.activation import activation_of
 from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
 from .._layers.mod_relu import ModReLU
+from .._layers.native import NativeNorm
 from .._reference.inference import whitening_for
 from .._routes.checked import flatten_rows
-from .._rules.ruled import set_rule
+from ..compat._convert.converted import Converted
+from ..compat._convert.find import Match
+from ..compat._drop_ins.children import CHILD_CLASSES
+from ..compat._drop_ins.layers import DropIn
+from ..compat._drop_ins.library_norm import LibraryNorm, Options
+from ..compat._drop_ins.styles import STYLES
+from ..compat._drop_ins.two_norms import SplitDropIn
 from .inference_layers import Arithmetic, InferenceNorm, PlainModReLU, RealNorm
 from .tree import replace_modules
+
+_LAYOUTS = {LAST: "last", HALVES: "halves"}
+_REAL_BATCH_NORMS = (*CHILD_CLASSES, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def for_inference(model: nn.Module) -> nn.Module:
@@ -30,7 +40,7 @@ def for_inference(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
-        if isinstance(module, ComplexNorm | ModReLU):
+        if isinstance(module, NativeNorm | DropIn | ModReLU):
             _check_nothing_is_lost(path or "the model", module)
     # deepcopy refuses a tensor with a graph, as old weight_norm and other libraries' norms leave.
     detached = {
@@ -40,8 +50,6 @@ def for_inference(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     duplicate = copy.deepcopy(model, detached).eval()
-    for module in duplicate.modules():
-        set_rule(module, None)
     with torch.no_grad():
         return replace_modules(duplicate, _in_torch_ops).eval()
 
@@ -55,59 +63,89 @@ def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, ModReLU):
         plain = PlainModReLU(layer.bias, layer.channel_dim)
         return InferenceNorm(Arithmetic(None, plain, layer.layout, layer.channel_dim), {})
-    if not isinstance(layer, ComplexNorm):
-        return None
-    channel_dim, interface = _channel_dim(layer), _expected_shape(layer)
-    norms = (
-        _real_norms(layer) if isinstance(layer, WithChildren) else _whitening(layer, channel_dim)
-    )
-    layout: Any = getattr(layer, "layout", None)
-    if isinstance(layer, BaseDropIn):
-        layout = layer._form if layer._form in ("last", "halves") else None
-        names = "_form", "_arguments", "_library", "complex_axis"
-        interface |= {name: getattr(layer, name) for name in names}
-    activation = getattr(layer, "activation", None)
+    if isinstance(layer, NativeNorm):
+        return _of_native(layer)
+    if isinstance(layer, DropIn):
+        return _of_drop_in(layer)
+    return _of_converted(layer) if isinstance(layer, Converted) else None
+
+
+def _of_native(layer: Any) -> InferenceNorm:
+    ndim = layer._batched_ndim if isinstance(layer, GroupedNorm) else None
+    row = layer.normalized_shape if isinstance(layer, RowNorm) else None
+    channel_dim = -len(row) if row else layer.channel_dim
+    if ndim is not None:  # count from the end, as the batch's axis may be absent
+        channel_dim = channel_dim % ndim - ndim
+    shape = row or (layer._channels(),)
+    whitening = _whitening(*layer._describe(), shape, first_pooled_axis=1 - (ndim or 0))
+    arithmetic = _arithmetic(whitening, activation_of(layer), layer.layout, channel_dim)
+    ndims = None if ndim is None else (ndim - 1, ndim)
+    return InferenceNorm(arithmetic, {"_row": row, "_channels": shape[0], "_ndims": ndims})
+
+
+def _of_drop_in(layer: DropIn) -> InferenceNorm:
+    norm = layer._norm
+    interface = {"_arguments": layer._arguments, "complex_axis": layer.complex_axis}
+    if isinstance(layer, SplitDropIn):  # whose children may be anything by now
+        norm = dataclasses.replace(norm, kind="batch")
+    return _of_library(layer, norm, layer._options(), interface)
+
+
+def _of_converted(module: Any) -> InferenceNorm | None:
+    """Give a norm our arithmetic while its guard holds, and any other module its own class."""
+    conversion = module._complexnorm
+    match, norm = conversion.found, conversion.norm
+    is_as_converted = type(module) is conversion.subclass and call_is_only_forward(module)
+    if (
+        norm is not None
+        and is_as_converted
+        and isinstance(match, Match)
+        and not match.change(module)
+    ):
+        parameters = list(inspect.signature(module.forward).parameters)
+        interface = {
+            "_arguments": parameters[: 2 if norm.style.box == "arguments" else 1],
+            "_ndims": sorted({each.ndim - (norm.style.layout == LAST) for each in match.cases}),
+        }
+        return _of_library(module, norm, conversion.options(module), interface)
+    if type(module) is not conversion.subclass or conversion.obstacle(module):
+        raise ValueError(
+            f"for_inference cannot keep what was done to a {type(module).__name__} after it was "
+            "converted"
+        )
+    module.__class__ = conversion.own_class
+    return None
+
+
+def _of_library(
+    module: nn.Module, norm: LibraryNorm, options: Options, interface: dict[str, Any]
+) -> InferenceNorm:
+    has_rows = norm.kind in ("layer", "rms")
+    (interface["_form"],) = (name for name, style in STYLES.items() if style == norm.style)
+    norms: Any
+    if norm.parts:
+        norms = tuple(norm.owners(module))
+        for member in module.modules():
+            if type(member) in _REAL_BATCH_NORMS:
+                member.__class__ = RealNorm
+                vars(member).pop("_sync", None)
+    else:
+        norms = _whitening(*norm.describe((module,), options), norm.shape, first_pooled_axis=1)
+        interface.update(_row=norm.shape if has_rows else None, _channels=norm.shape[0])
+    layout = _LAYOUTS.get(norm.style.layout) if norm.style.axis is None else None
+    channel_dim = -len(norm.shape) if has_rows else norm.dim
+    return InferenceNorm(_arithmetic(norms, options.activation, layout, channel_dim), interface)
+
+
+def _whitening(
+    spec: Spec, state: State, shape: tuple[int, ...], first_pooled_axis: int
+) -> nn.Module:
+    if spec.pooling == ROWS:
+        state, first_pooled_axis = flatten_rows(state, spec, shape), -len(shape)
+    return whitening_for(spec, state.unpacked(spec), math.prod(shape), first_pooled_axis)
+
+
+def _arithmetic(norms: Any, activation: Any, layout: str | None, channel_dim: int) -> Arithmetic:
     if isinstance(activation, ModReLU):
         activation = PlainModReLU(activation.bias, channel_dim)
-    return InferenceNorm(Arithmetic(norms, activation, layout, channel_dim), interface)
-
-
-def _expected_shape(layer: ComplexNorm) -> dict[str, Any]:
-    if isinstance(layer, WithChildren):  # which check for themselves
-        return {}
-    ndim = _batched_ndim(layer)
-    return {
-        "_row": getattr(layer, "normalized_shape", None),
-        "_channels": layer._channels(),
-        "_ndims": ndim and (ndim - 1, ndim),
-    }
-
-
-def _batched_ndim(layer: ComplexNorm) -> int | None:
-    return layer._batched_ndim if isinstance(layer, GroupedNorm) else None
-
-
-def _channel_dim(layer: Any) -> int:
-    """Counted from the end where the axes in front may be absent."""
-    if isinstance(layer, RowNorm):
-        return -len(layer.normalized_shape)
-    channel_dim: int = layer.dim if isinstance(layer, BaseDropIn) else layer.channel_dim
-    ndim = _batched_ndim(layer)
-    return channel_dim if ndim is None else channel_dim % ndim - ndim
-
-
-def _whitening(layer: ComplexNorm, channel_dim: int) -> nn.Module:
-    spec, stored = layer._describe()
-    if spec.pooling == ROWS:
-        stored = flatten_rows(stored, spec, layer.normalized_shape)  # type: ignore[arg-type]
-    first_axis = channel_dim if spec.pooling == ROWS else 1 - (_batched_ndim(layer) or 0)
-    return whitening_for(spec, stored.unpacked(spec), layer._channels(), first_axis)
-
-
-def _real_norms(layer: WithChildren) -> tuple[nn.Module, nn.Module]:
-    for member in layer.modules():
-        if type(member) in CHILD_CLASSES:
-            member.__class__ = RealNorm
-            vars(member).pop("_sync", None)
-    re, im = layer._state_owners()
-    return re, im
+    return Arithmetic(norms, activation, layout, channel_dim)

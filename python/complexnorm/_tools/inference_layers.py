@@ -12,8 +12,9 @@ from .._core.call import Form
 from .._core.checks import check_layout
 from .._core.input import check_input, check_ndim, check_parts, check_row
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
-from .._drop_ins.styles import bind, call_in_style
 from .._reference.mod_relu import along_axis, on_parts
+from ..compat._drop_ins.layers import on_halves_along
+from ..compat._drop_ins.styles import STYLES, bind, call_in_style
 
 
 class RealNorm(RealBatchNorm):
@@ -67,11 +68,6 @@ class Arithmetic(nn.Module):
         self.mod_relu = activation if is_mod_relu else None
         self.layout, self.channel_dim = layout or "", channel_dim
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "mod_relu"):  # a default on the class would hide a child module
-            self.mod_relu = None
-
     def forward(self, input: Tensor) -> Tensor:
         return self.on_tensor(input, self.layout)
 
@@ -119,9 +115,7 @@ class InferenceNorm(nn.Module):
 
     _form: str | None = None  # a native layer's
     _arguments = ("input",)
-    _library = "native"
     complex_axis: int | None = None
-    inplace = False
     # What the arithmetic of a per-sample norm would not notice by itself.
     _row: tuple[int, ...] | None = None
     _channels: int | None = None
@@ -139,12 +133,16 @@ class InferenceNorm(nn.Module):
                 ((*args, *[kwargs[name] for name in ("input", "imag")[len(args) :]]),),
                 {},
             )
-        args = bind(self, args, kwargs)
+        args = bind(self._arguments, args, kwargs)
         if self._form is None:
-            return self._normalize(args[0], self.arithmetic.layout or None)
-        return call_in_style(self, args, self._normalize)
+            return self._normalize(args[0])
+        if self.complex_axis not in (None, 1):
+            return on_halves_along(self.complex_axis, self._normalize, False, *args)
+        return call_in_style(STYLES[self._form], args, self._normalize)
 
-    def _normalize(self, input: Any, layout: str | None) -> Any:
+    def _normalize(self, input: Any) -> Any:
+        is_stacked = self._form is not None and STYLES[self._form].axis is not None
+        layout = "last" if is_stacked else self.arithmetic.layout or None
         is_pair = isinstance(input, (tuple, list))
         first = input[0] if is_pair else input
         if isinstance(first, Tensor) and (is_dynamo_compiling() or not is_jit_tracing()):

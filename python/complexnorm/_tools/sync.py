@@ -7,9 +7,12 @@ from torch import nn
 
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
-from .._drop_ins.children import AnyRankBatchNorm, warn_left_unsynchronised
 from .._layers.batch_norm import UNSYNCHRONISED_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
-from .._layers.tracking import TrackingNorm
+from ..compat._convert.converted import SYNC, Converted
+from ..compat._drop_ins.children import CHILD_CLASSES, AnyRankBatchNorm, ChildBatchNorm
+from ..compat._drop_ins.layers import DropIn
+from ..compat._drop_ins.libraries import LIBRARIES
+from ..compat._drop_ins.two_norms import SplitDropIn
 from .tree import replace_modules
 
 _CLASS_BEFORE = "_class_before_sync"
@@ -26,21 +29,20 @@ def convert_sync_batchnorm(
     handle = GroupHandle(process_group)
 
     def synchronised(module: nn.Module) -> nn.Module | None:
-        if isinstance(module, TrackingNorm):
-            if (
-                type(module) in UNSYNCHRONISED_LAYERS
-            ):  # a subclass keeps its class, and so its behaviour
+        if is_our_batch_norm(module):
+            # A subclass keeps its class, and so its behaviour.
+            if type(module) in UNSYNCHRONISED_LAYERS:
                 ranks = module._ranks
                 module.__class__ = SyncComplexBatchNorm  # in place, so that hooks stay bound to it
                 module._ranks = ranks
-            module._set_sync(handle)
+            set_sync(module, handle)
             return module
         if isinstance(module, RealBatchNorm):
             if type(module).forward not in (RealBatchNorm.forward, nn.SyncBatchNorm.forward):
                 if isinstance(module, nn.SyncBatchNorm):
                     module.process_group = process_group
                 else:
-                    warn_left_unsynchronised(module)
+                    _warn_left_unsynchronised(module)
                 return module
             converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
             before = getattr(module, _CLASS_BEFORE, type(module))
@@ -67,6 +69,49 @@ def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
                 "SyncBatchNorm, whose own behaviour an ordinary layer would lose.",
                 stacklevel=2,
             )
-        if isinstance(module, TrackingNorm):
-            module._set_sync(None)
+        if is_our_batch_norm(module):
+            set_sync(module, None)
     return model
+
+
+def is_our_batch_norm(module: nn.Module) -> bool:
+    """Tell whether it is a native batch norm, a drop-in for one, or a converted one."""
+    if isinstance(module, Converted):
+        return module._complexnorm.norm is not None and module._complexnorm.norm.kind == "batch"
+    if isinstance(module, DropIn):
+        return LIBRARIES[module._library].kind == "batch"
+    return isinstance(module, ComplexBatchNorm)
+
+
+def set_sync(norm: nn.Module, handle: GroupHandle | None) -> None:
+    """Turn synchronising on or off in one of our batch norms."""
+    if isinstance(norm, SplitDropIn):
+        for child in norm._norm.owners(norm):
+            for member in child.modules():
+                _set_sync_of_real(member, handle)
+        return
+    name = SYNC if isinstance(norm, Converted) else "_sync"
+    if handle is None:
+        vars(norm).pop(name, None)
+    else:
+        vars(norm)[name] = handle
+
+
+def _set_sync_of_real(module: nn.Module, handle: GroupHandle | None) -> None:
+    """Whatever now stands in the place of a split drop-in's child synchronises itself."""
+    if type(module) in (nn.SyncBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+        alike = [kind for kind in CHILD_CLASSES if issubclass(kind, type(module))]
+        module.__class__ = alike[0] if alike else ChildBatchNorm  # so that hooks stay bound to it
+        vars(module).pop("process_group", None)
+    if isinstance(module, ChildBatchNorm):
+        module._sync = handle
+    elif isinstance(module, RealBatchNorm) and handle is not None:
+        _warn_left_unsynchronised(module)
+
+
+def _warn_left_unsynchronised(module: nn.Module) -> None:
+    warnings.warn(
+        f"complexnorm left a {type(module).__name__} as it is: it is a subclass of a real batch "
+        "norm, whose own behaviour SyncBatchNorm would lose.",
+        stacklevel=2,
+    )

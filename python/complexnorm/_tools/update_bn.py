@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from .._core.torch_private import RealBatchNorm
-from .._drop_ins.two_norms import SplitDropIn
-from .._layers.tracking import TrackingNorm
+from ..compat._convert.converted import Converted
+from ..compat._convert.guard import AVERAGES
+from .sync import is_our_batch_norm
 
 
 @torch.no_grad()
@@ -20,21 +21,19 @@ def update_bn(
     Running statistics become the plain mean over the batches of ``loader``; of a list or tuple, the
     first item is the input. Frozen layers keep theirs. If a batch raises, nothing has changed.
     """
+    norms = [m for m in model.modules() if isinstance(m, RealBatchNorm) or is_our_batch_norm(m)]
     frozen = {
-        member
-        for module in model.modules()
-        if isinstance(module, TrackingNorm | RealBatchNorm)
-        and getattr(module, "use_global_stats", False)
-        for member in module.modules()
+        m for norm in norms if getattr(norm, "use_global_stats", False) for m in norm.modules()
     }
-    layers = [
-        module
-        for module in model.modules()
-        if isinstance(module, TrackingNorm | RealBatchNorm)
-        and not isinstance(module, SplitDropIn)  # its children are among the real ones
-        and module.track_running_stats
-        and module not in frozen
+    # A split layer has no buffers of its own, and its children are among the real norms.
+    layers: list[Any] = [
+        norm
+        for norm in norms
+        if list(norm.buffers(recurse=False))
+        and getattr(norm, "track_running_stats", True)
+        and norm not in frozen
     ]
+    converted = [norm for norm in norms if isinstance(norm, Converted)]
     if not layers:
         return
     modes = {module: module.training for module in model.modules()}
@@ -44,8 +43,13 @@ def update_bn(
     ]
     try:
         for layer in layers:
-            layer.reset_running_stats()
+            if isinstance(layer, Converted):  # its own method, if any, may spare the counter
+                layer._complexnorm.norm.reset_running_stats(layer)  # type: ignore[union-attr]
+            else:
+                layer.reset_running_stats()
             layer.momentum = None
+        for norm in converted:
+            vars(norm)[AVERAGES] = True
         model.train()
         batches = 0
         for batch in loader:
@@ -59,6 +63,8 @@ def update_bn(
             layer.get_buffer(name).copy_(backup)
         raise
     finally:
+        for norm in converted:
+            vars(norm).pop(AVERAGES, None)
         for layer, momentum in momenta.items():
             layer.momentum = momentum
         for module, training in modes.items():

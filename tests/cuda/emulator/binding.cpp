@@ -110,11 +110,6 @@ class Footprint {
 };
 
 template <class Job>
-Use use_of_statistics(const Job& forward) {
-  return forward.replays ? Use::kInput : Use::kOutput;
-}
-
-template <class Job>
 void emulate(const Job& job, const Device& device, const Footprint& footprint) {
   const auto allocate = [from_torch = scratch_allocator(device)](int64_t bytes) {
     const std::shared_ptr<void> memory = from_torch(bytes);
@@ -143,7 +138,7 @@ void launch(const ForwardJob& job, const Device& device) {
   footprint.add(job.running, job.update_rule,
                 job.mode.batch_statistics ? Use::kUpdate : Use::kInput);
   footprint.add_records(job.gathered, Use::kInput, job.ranks * job.geometry.channels);
-  footprint.add_records(job.statistics, use_of_statistics(job), job.geometry.sets());
+  footprint.add_records(job.statistics, Use::kOutput, job.geometry.sets());
   emulate(job, device, footprint);
 }
 
@@ -167,7 +162,7 @@ void launch(const RowForwardJob& job, const Device& device) {
   footprint.add(job.geometry, job.input, Use::kInput);
   footprint.add(job.geometry, job.output, Use::kOutput);
   footprint.add(job.parameters);
-  footprint.add_records(job.statistics, use_of_statistics(job), job.geometry.outer);
+  footprint.add_records(job.statistics, Use::kOutput, job.geometry.outer);
   emulate(job, device, footprint);
 }
 

@@ -1,1 +1,0 @@
-"""`convert`: recognises other libraries' layers, proves a drop-in equal, and swaps it in."""

@@ -1,1 +1,0 @@
-"""What other libraries' layers compute, store and are called with. It is data, and runs nothing."""
