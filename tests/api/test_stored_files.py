@@ -52,6 +52,8 @@ PICKLED_NAMES = {
     "complexnorm.compat._TwoNormsDropIn",
     "complexnorm.compat._WeakModule",
     "complexnorm.compat._load_proof",
+    "complexnorm.compat._new_converted",
+    "complexnorm.compat._open_conversion",
     "complexnorm.compat._new_fused_activation",
     "complexnorm.compat._new_ruled",
 }
@@ -136,6 +138,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         ("per_sample", 20),
         ("rules", 17),
         ("third_release", 42),
+        ("same_object", 4),
     ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):

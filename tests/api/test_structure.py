@@ -39,8 +39,13 @@ def test_every_spelling_of_an_import_is_seen(source):
 
 
 def test_folders_import_only_from_those_listed_below_them():
-    listed = re.findall(r"^\| `(_\w+)/` \|", (ROOT / "docs/contributing.md").read_text(), re.M)
+    listed = re.findall(
+        r"^\| `(_\w+|compat)/` \|", (ROOT / "docs/contributing.md").read_text(), re.M
+    )
     assert sorted(listed) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
     for place, folder in enumerate(listed):
-        for file in (PACKAGE / folder).glob("*.py"):
-            assert our_imports(file.read_text(), folder) <= set(listed[place:]), file
+        for file in (PACKAGE / folder).rglob("*.py"):
+            package = ".".join(file.parent.relative_to(PACKAGE).parts)
+            # A native layer words the error for another library's checkpoint.
+            allowed = {*listed[place:], *["compat"] * (file.name == "native.py")}
+            assert our_imports(file.read_text(), package) <= allowed, file

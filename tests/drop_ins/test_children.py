@@ -1,4 +1,4 @@
-"""The children of a split drop-in or of a converted split layer: whatever is done to them counts."""
+"""Whatever is done to the children of a split layer counts, be it a drop-in or converted."""
 
 import copy
 import functools

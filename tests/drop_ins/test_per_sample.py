@@ -105,8 +105,6 @@ def stacked(axis):
     return lambda f, g, x: torch.stack((f(x.select(axis, 0)), g(x.select(axis, 1))), axis)
 
 
-
-
 # How the two norms are applied, and how (re, im) becomes the argument.
 STYLES = {
     "complex": (lambda f, g, x: torch.complex(f(x.real), g(x.imag)), torch.complex),

@@ -58,6 +58,11 @@ def is_exporting() -> bool:
     return flag and torch.compiler.is_exporting()
 
 
+def is_stored() -> bool:
+    """Tell whether the operations are being recorded by torch.export, ONNX or torch.jit.trace."""
+    return is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
+
+
 def under_onnx_export() -> bool:
     return (torch.compiler.is_compiling() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
 

@@ -33,8 +33,8 @@ def record(call: Call, result: Result, closed_form: ClosedForm, copy: Tensors = 
     saved = (copy or call.input) if backward_reads_samples(call) else ()
     from_output = call.spec.inplace and not copy and bool(saved)
     weight, bias, *_, slope = call.state
-    # Unless it reads it, backward needs only the bias's shape. As with torch's layers, it may then be written
-    # to in the meantime, so an alias with a version of its own is saved.
+    # Mostly backward needs only the bias's shape. As with torch's layers, it may then be written to
+    # in the meantime, so an alias with a version of its own is saved.
     reads_bias = from_output or slope or call.spec.negative_slope is not None
     kept_bias = bias if reads_bias or is_watched(bias) else tuple([b.data for b in bias])
     kept = Call(saved, call.form, call.spec, State(weight, kept_bias, slope=slope))

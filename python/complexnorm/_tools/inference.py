@@ -77,7 +77,8 @@ def _of_native(layer: Any) -> InferenceNorm:
     if ndim is not None:  # count from the end, as the batch's axis may be absent
         channel_dim = channel_dim % ndim - ndim
     shape = row or (layer._channels(),)
-    whitening = _whitening(*layer._describe(), shape, first_pooled_axis=1 - (ndim or 0))
+    spec, state = layer._describe()
+    whitening = _whitening(spec, state, shape, first_pooled_axis=1 - (ndim or 0))
     arithmetic = _arithmetic(whitening, activation_of(layer), layer.layout, channel_dim)
     ndims = None if ndim is None else (ndim - 1, ndim)
     return InferenceNorm(arithmetic, {"_row": row, "_channels": shape[0], "_ndims": ndims})

@@ -44,7 +44,7 @@ def update_bn(
     try:
         for layer in layers:
             if isinstance(layer, Converted):  # its own method, if any, may spare the counter
-                layer._complexnorm.norm.reset_running_stats(layer)  # type: ignore[union-attr]
+                layer._complexnorm.norm.reset_running_stats(layer)  # type: ignore[union-attr,arg-type]
             else:
                 layer.reset_running_stats()
             layer.momentum = None

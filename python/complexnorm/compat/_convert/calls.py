@@ -95,10 +95,6 @@ def map_parts(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -
     return value
 
 
-def is_channels_last(x: Tensor) -> bool:
-    return x.ndim > 2 and x.stride(1) == 1
-
-
 def by_position(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Move keyword arguments to their positions, as far as that leaves no gap."""
     kwargs = dict(kwargs)

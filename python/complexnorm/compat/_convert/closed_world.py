@@ -9,7 +9,6 @@ import operator
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from numbers import Number
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -86,7 +85,7 @@ class ClosedWorld:
     # What the code can reach.
 
     def hand(self, value: Any, name: str) -> Any:
-        """Give the code a value that it has read, or a stand-in for it. There is no other way in."""
+        """Give the code a value that it has read, or its stand-in. There is no other way in."""
         if is_plain(value):
             handed = copy.deepcopy(value)
             if isinstance(value, list | tuple):
@@ -260,17 +259,16 @@ class ClosedWorld:
             raise ValueError(f"its {name} broadcasts to the shape {tuple(result.shape)}")
         self.steps.append((name, Step(function, args[1:], kwargs)))
 
-        if isinstance(result, Number) and name in operations.ARITHMETIC:
-            is_product = name == "mul" and are_sizes and type(result) is int and result > 0
-            if numbers and is_product:
-                return self.size(result)
+        if isinstance(result, int | float | complex) and name in operations.ARITHMETIC:
+            if numbers and name == "mul" and are_sizes and type(result) is int and result > 0:
+                return self.size(result)  # a multiple of a size is a size
             return NumberStandIn(self, result, numbers[0].cn_what) if numbers else result
         if function is not operator.setitem and not all(map(torch.is_tensor, tree_leaves(result))):
             self.refuse(f"its Python code depends on {name}")
         return map_parts(self._wrap, tuple(result) if isinstance(result, tuple) else result)
 
     def _check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if name not in operations.ALLOWED or name == "isnan":
+        if name not in operations.ALLOWED:
             self.refuse(f"it uses {name}")
         texts = [value for value in (*args, *kwargs.values()) if isinstance(value, str | type)]
         if texts and (name in operations.CASTS or "rounding_mode" in kwargs):

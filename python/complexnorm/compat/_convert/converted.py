@@ -10,22 +10,21 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 
-from ..._core.torch_private import is_exporting, is_jit_tracing, is_traced, under_func_transform
+from ..._core.torch_private import is_stored, is_traced, under_func_transform
 from ..._layers.activation import activation_of, check_option
-from ..._layers.base import ComplexNorm, tensor_of
+from ..._layers.base import ComplexNorm
 from ..._layers.fx import find_proxy, record_call
-from .._drop_ins.library_norm import NO_OPTIONS, LibraryNorm, Options, member_at
-from .calls import Call, Signature, by_position, is_channels_last, map_parts, signature_of
-from .compare import Case
+from .._drop_ins.library_norm import NO_OPTIONS, LibraryNorm, Options
+from .calls import Call, Signature, by_position, signature_of
 from .find import Finder, Match
+from .habits import HALF_DTYPES
 
 SYNC = "_complexnorm_sync"  # the attribute of a synchronised module
 _OPTIONS = ("activation", "inplace", "use_global_stats")
 _OF_BOTH_PARTS = ("eps", "momentum")
-_16_BITS = (torch.float16, torch.bfloat16)
 
 
 class Conversion:
@@ -88,31 +87,21 @@ class Conversion:
         case = found.case_for(module, signature, x)
         if isinstance(case, str):
             return self._miss(module, args, kwargs, case)
-        if (dtype := _output_dtype(case, module, x.dtype)) is None:
+        if (dtype := case.habits.output_dtype(module, x.dtype)) is None:
             return self._miss(module, args, kwargs, f"it was not compared on {x.dtype} input")
         if self.norm is not None and (options := self.options(module)) is not NO_OPTIONS:
             kwargs = {"options": options}
             if options.inplace:
                 return found.rule.compute(module, *args, **kwargs)
-
-        # Callers may use the input and the output in all the ways that the own forward allowed.
-        if dtype.itemsize > x.dtype.itemsize:
-            args = map_parts(lambda part: part.to(dtype), args)
-        elif case.copies_input and torch.is_grad_enabled() and not _is_stored():
-            args = map_parts(Tensor.clone, args)
-        output = found.rule.compute(module, *args, **kwargs)
-        if dtype != x.dtype:
-            output = map_parts(lambda part: part.to(dtype), output)
-        if not x.is_contiguous() and case.is_contiguous[is_channels_last(x)]:
-            output = map_parts(Tensor.contiguous, output)
-        return output
+        output = found.rule.compute(module, *case.habits.before_rule(args, x, dtype), **kwargs)
+        return case.habits.after_rule(output, x, dtype)
 
     def _prefers_own_forward(self, module: nn.Module) -> bool:
         """Tools that transform or store a graph know torch's operations, and not always ours."""
         if self.norm is None:
             return True
         if self.norm.parts:
-            return under_func_transform() or _is_stored()
+            return under_func_transform() or is_stored()
         return under_func_transform() and module.training  # our update cannot be transformed
 
     def obstacle(self, module: nn.Module) -> str | None:
@@ -130,7 +119,7 @@ class Conversion:
             if options.sync and not all(isinstance(owner, nn.SyncBatchNorm) for owner in owners):
                 return "synchronise its statistics"
         for owner in owners if self.norm else ():
-            is_narrow = any(p.dtype in _16_BITS for p in owner.parameters(recurse=False))
+            is_narrow = any(p.dtype in HALF_DTYPES for p in owner.parameters(recurse=False))
             if is_narrow and any(b.dtype == torch.float32 for b in owner.buffers(recurse=False)):
                 return "use 16-bit parameters with float32 statistics"
         return None
@@ -156,26 +145,6 @@ class Conversion:
             return self.own_class.forward(module, *args, **kwargs)
         finally:
             detach_buffers(module)
-
-
-def _output_dtype(case: Case, module: nn.Module, dtype: torch.dtype) -> torch.dtype | None:
-    if case.first_tensor is None:
-        return case.output_dtypes.get((dtype, None))
-    path, name = case.first_tensor
-    owner = member_at(module, path)
-    # We keep statistics in float32, so only autocast tells that the model is not 16-bit itself.
-    if (
-        dtype in _16_BITS
-        and name in owner._buffers
-        and not torch.is_autocast_enabled(owner._buffers[name].device.type)
-    ):
-        return case.output_dtypes.get((dtype, dtype))
-    return case.output_dtypes.get((dtype, tensor_of(owner, name).dtype))
-
-
-def _is_stored() -> bool:
-    """Tell whether the call is being recorded by torch.export, ONNX or torch.jit.trace."""
-    return is_exporting() if is_compiling() else is_jit_tracing()
 
 
 def detach_buffers(module: nn.Module) -> None:

@@ -14,10 +14,11 @@ from ..._core.call import LAST
 from ..._core.containers import is_distributed
 from .calls import Call, Signature
 from .closed_world import Step
-from .compare import Case, Failure, compare, steps_of, twin_of
+from .compare import Case, compare, steps_of
 from .guard import is_plain
 from .guesses import calls_of, is_small, library_norms
 from .rules import Rule, library_rule, shipped_rules, tensors_of
+from .trial import Failure, twin_of
 
 NO_RULE_FITS = "no rule of ours fits its state and its calls"
 
@@ -101,10 +102,10 @@ def _has_own(kind: type, *names: str) -> bool:
     return any(name in vars(base) for base in bases for name in names)
 
 
-def _outline(module: nn.Module) -> Hashable:
+def _outline(module: nn.Module) -> Any:
     """Describe a module well enough that equal descriptions usually get the same finding."""
 
-    def of(value: Any) -> Hashable:
+    def of(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.shape
         if isinstance(value, dict):
@@ -184,7 +185,7 @@ class _Search:
         return self._steps[call]
 
     def _is_rare(self, rule: Rule, call: Call) -> bool:
-        """Tell whether it has five complex axes, and nothing suggests that the module gets those."""
+        """Tell whether it has five complex axes, which nothing suggests that the module gets."""
         is_shown = any(_covers(call, example) for example in self._examples)
         if rule.norm is None or is_shown or "3d" in type(self._module).__name__.lower():
             return False

@@ -146,7 +146,7 @@ def _norms_of(module: nn.Module, library: Library) -> Iterator[LibraryNorm]:
                 library.kind,
                 style,
                 _present(names, state),
-                shape=row or (channels,),  # type: ignore[arg-type]
+                shape=row or (channels,),
                 dim=dim,
                 groups=groups,
                 centre=switches.get("center", True),

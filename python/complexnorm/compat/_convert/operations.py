@@ -15,87 +15,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
 # These may be given any number, even one that is computed from sizes, counts or live settings.
-ARITHMETIC = {
-    *[
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "true_divide",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "lerp",
-    ],
-    *["addcmul", "addcdiv", "add_", "sub_", "mul_", "div_", "lerp_", "tensor"],
-    *["batch_norm", "layer_norm", "group_norm", "instance_norm"],
-}
+ARITHMETIC = _names("""
+    add sub mul div truediv true_divide neg pow square sqrt rsqrt reciprocal lerp addcmul addcdiv
+    add_ sub_ mul_ div_ lerp_ tensor batch_norm layer_norm group_norm instance_norm
+""")
 # These may be given free sizes.
-SHAPING = set(["view", "reshape", "unflatten", "expand", "tile", "repeat", "zeros", "ones", "full"])
-CREATORS = set(["eye", "zeros", "ones", "full", "tensor"])
-CASTS = set(["to", "type", "type_as", "float"])
+SHAPING = _names("view reshape unflatten expand tile repeat zeros ones full")
+CREATORS = _names("eye zeros ones full tensor")
+CASTS = _names("to type type_as float")
 # These are not smooth at 0, so a forward that uses one is also compared on zeros.
-POLAR = set(["abs", "sgn", "angle", "norm", "vector_norm"])
-_OTHERS = {
-    *[
-        "mean",
-        "sum",
-        "var",
-        "std",
-        "var_mean",
-        "matmul",
-        "bmm",
-        "mm",
-        "einsum",
-        "det",
-        "sin",
-        "cos",
-        "polar",
-        "isnan",
-    ],
-    *[
-        "real",
-        "imag",
-        "conj",
-        "complex",
-        "view_as_real",
-        "view_as_complex",
-        "clone",
-        "copy_",
-        "detach",
-        "data",
-    ],
-    *[
-        "view_as",
-        "reshape_as",
-        "expand_as",
-        "flatten",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "movedim",
-        "t",
-        "T",
-        "mT",
-    ],
-    *["contiguous", "stack", "diag_embed", "zeros_like", "ones_like"],
-}
+POLAR = _names("abs sgn angle norm vector_norm")
+_OTHERS = _names("""
+    mean sum var std var_mean matmul bmm mm einsum det sin cos exp polar
+    real imag conj complex view_as_real view_as_complex clone copy_ detach data contiguous
+    view_as reshape_as expand_as flatten unsqueeze transpose permute movedim t T mT
+    stack diag_embed zeros_like ones_like
+""")
 # These must not cut or join a free axis. The number is the position of their argument `dim`.
-_CUTS = dict(chunk=2, split=2, tensor_split=2, unbind=1, select=1, narrow=1, cat=1, squeeze=1)
+_CUTS = {
+    **dict.fromkeys(("chunk", "split", "tensor_split"), 2),
+    **dict.fromkeys(("unbind", "select", "narrow", "cat", "squeeze"), 1),
+}
 CUTS = {*_CUTS, "index", "diagonal"}
 
 # These are in pieces, or flat to all digits far from 0. Probes must reach every piece.
-_BENT_AT_ZERO = set(["relu", "leaky_relu", "elu", "celu", "selu"])
-_CLAMPS = {"clamp", "clamp_min"}
-_SATURATING = set(["tanh", "sigmoid", "gelu", "silu", "mish", "softplus"])
+_BENT_AT_ZERO = _names("relu leaky_relu elu celu selu")
+_CLAMPS = _names("clamp clamp_min")
+_SATURATING = _names("tanh sigmoid gelu silu mish softplus")
 ACTIVATIONS = _BENT_AT_ZERO | _CLAMPS | _SATURATING
 
-ALLOWED = ARITHMETIC | SHAPING | CREATORS | CASTS | POLAR | _OTHERS | CUTS | ACTIVATIONS | {"exp"}
+ALLOWED = ARITHMETIC | SHAPING | CREATORS | CASTS | POLAR | _OTHERS | CUTS | ACTIVATIONS
 
 
 @functools.cache

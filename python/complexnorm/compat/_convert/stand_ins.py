@@ -86,7 +86,7 @@ class TensorStandIn(StandIn):
         return world.operate(name, operator.attrgetter(name), self)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.unbind(0))
+        yield from self.unbind(0)
 
     def __getitem__(self, index: Any) -> Any:
         return self.cn_world.operate("index", operator.getitem, self, index)

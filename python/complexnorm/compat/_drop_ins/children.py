@@ -94,7 +94,7 @@ class ChildBatchNorm3d(ChildBatchNorm, nn.BatchNorm3d):
 
 CHILD_CLASSES = (ChildBatchNorm, ChildBatchNorm1d, ChildBatchNorm2d, ChildBatchNorm3d)
 _CHILD_FORWARD = ChildBatchNorm.forward
-# For each kind of child: the class of torch whose forward it has, and the function which that calls.
+# For each kind of child: the class of torch whose forward it has, and the function that it calls.
 _SOURCES: dict[type, tuple[Any, str]] = {
     **{kind: (kind.__bases__[-1], "batch_norm") for kind in CHILD_CLASSES},
     **{

@@ -25,6 +25,8 @@ class DropIn(ComplexNorm):
     It starts without state. Pickles hold its attributes, which are therefore plain values.
     """
 
+    _library: str
+    _form: str  # the name of its call style
     eps: float
     activation: Activation | None
     _norm: LibraryNorm  # follows from the attributes, and is renewed whenever one is assigned
@@ -92,7 +94,7 @@ class DropIn(ComplexNorm):
 
     def _describe(self) -> LibraryNorm:
         library, settings = LIBRARIES[self._library], vars(self)
-        channels = settings.get("num_features") or settings.get("num_channels")
+        channels: Any = settings.get("num_features") or settings.get("num_channels")
         return LibraryNorm(
             library,
             library.kind,

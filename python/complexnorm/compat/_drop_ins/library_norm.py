@@ -150,7 +150,7 @@ class LibraryNorm:
 def _read_state(owners: Sequence[Any], names: Names) -> State:
     """Read the roles that `names` has. One is absent if its tensors are None."""
     if len(owners) == 2:
-        return _read_pairs(*owners, names)
+        return _read_pairs(owners[0], owners[1], names)
     (owner,) = owners
     registered = {**owner._parameters, **owner._buffers}  # getattr is ten times slower
     state = []
@@ -164,7 +164,7 @@ def _read_state(owners: Sequence[Any], names: Names) -> State:
 
 def _read_pairs(re: Any, im: Any, names: Names) -> State:
     of_re, of_im = {**re._parameters, **re._buffers}, {**im._parameters, **im._buffers}
-    state = []
+    state: list[Any] = []
     for of_role in names:
         try:
             pair = (of_re[of_role[0]], of_im[of_role[0]]) if of_role else (None, None)

@@ -143,6 +143,7 @@ def _can_be_joined(re: Any, im: Any) -> bool:
 
 def _settings_of(norm: Any) -> tuple[Any, ...] | None:
     kind = type(norm)
+    own: Any
     if kind in CHILD_CLASSES:
         own = norm.training, norm.momentum, norm.track_running_stats, norm._sync
     elif kind is LayerNorm:
@@ -158,12 +159,12 @@ def _settings_of(norm: Any) -> tuple[Any, ...] | None:
     return kind, norm.eps, own, absent
 
 
-def _is_usual(input: Any, norm: LibraryNorm, child: nn.Module) -> bool:
+def _is_usual(input: Any, norm: LibraryNorm, child: Any) -> bool:
     """Tell whether a kernel takes the input as a real group, instance or layer norm would."""
     if isinstance(input, tuple) and isinstance(input[0], Tensor) and isinstance(input[1], Tensor):  # noqa: SIM102
         if input[0].shape != input[1].shape or input[0].dtype != input[1].dtype:
             return False
-    if child.eps == 0:  # type: ignore[comparison-overlap]
+    if child.eps == 0:
         return False
     if norm.kind == "layer":
         return True
