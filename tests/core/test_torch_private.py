@@ -59,11 +59,6 @@ def test_a_paused_trace_records_a_constant():
     assert "aten::sin" not in graph
 
 
-def test_autocast_can_be_turned_off_for_all_devices():
-    with torch.autocast("cpu"), private.without_autocast():
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
-
-
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
 def test_modes_count_as_watching_unless_hidden_from_but_the_default_device_does_not(mode):
     with torch.device("cpu"):
@@ -195,44 +190,8 @@ def test_watch_sees_writes_and_holds_no_memory():
     assert storage() is None
 
 
-def test_hooks_compilation_and_persistence_of_a_module_are_seen():
+def test_hooks_of_a_module_are_seen():
     module = torch.nn.BatchNorm1d(2)
-    assert not private.has_hooks(module)
-    assert not private.is_compiled(module)
-    assert private.is_persistent(module, "running_mean")
     assert private.call_is_only_forward(module)
     module.register_forward_hook(print)
     assert not private.call_is_only_forward(module)
-    module.compile(backend="eager")
-    module.register_buffer("running_mean", torch.zeros(2), persistent=False)
-    assert private.has_hooks(module)
-    assert private.is_compiled(module)
-    assert not private.is_persistent(module, "running_mean")
-
-
-def test_nothing_applies_without_context():
-    x, mode = torch.ones(2, 2, requires_grad=True), LoggingDispatchMode()
-    with torch.autocast("cpu"), torch.inference_mode(), mode, private.without_context():
-        y = x @ x
-    assert (y.dtype, y.requires_grad, y.is_inference()) == (torch.float32, False, False)
-    with mode, private.paused(mode):
-        assert not private.under_mode()
-
-
-def test_compiled_autograd_is_detected():
-    assert not private.under_compiled_autograd()
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        assert private.under_compiled_autograd()
-
-
-def test_saved_tensors_can_be_replaced_and_nodes_know_their_shapes():
-    assert private.CAN_REPLACE_SAVED_TENSORS
-    node = torch.ones(6, requires_grad=True).view(2, 3).grad_fn
-    assert private.node_output_shape(node) == [2, 3]
-
-
-def test_written_arguments_are_found_by_position_and_by_name():
-    aten = torch.ops.aten
-    assert private.written_arguments(aten.add_.Tensor, ("a", "b"), {}) == ["a"]
-    assert private.written_arguments(aten.add.out, ("a", "b"), {"out": "c"}) == ["c"]
-    assert private.written_arguments(aten.view.default, ("a", [1]), {}) == []

@@ -25,4 +25,6 @@ def backward(backward: Backward) -> list[Tensor]:
 
 def _isolated(tensor: Tensor) -> Tensor:
     """Stops differentiation here, even if one argument was computed from another."""
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+    if tensor.requires_grad:
+        return tensor.view_as(tensor)
+    return tensor.detach() + torch.zeros((), requires_grad=True)  # vmap forbids requires_grad_()

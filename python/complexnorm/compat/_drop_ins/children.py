@@ -111,5 +111,11 @@ def is_as_in_torch(kind: type) -> bool:
     if issubclass(kind, ChildBatchNorm) and kind.forward is not _CHILD_FORWARD:
         return False
     source, name = _SOURCES.get(kind, (RealBatchNorm, "batch_norm"))
-    homes = getattr(source.forward, "__globals__", {}), getattr(getattr(F, name), "__globals__", {})
-    return homes[0].get("__name__", "").startswith("torch.nn.") and homes[1] is F.__dict__
+    return (
+        _home_of(source.forward).startswith("torch.nn.")
+        and _home_of(getattr(F, name)) == F.__name__
+    )
+
+
+def _home_of(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "")  # type: ignore[no-any-return]
