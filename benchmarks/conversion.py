@@ -90,7 +90,8 @@ def small_call_row(name: str, seconds: float) -> list[str]:
     if "batch norm" not in name:
         return [name, *cells, "", ""]
     z = torch.randn(TINY.shape, dtype=torch.complex64)
-    converted = cn.convert(nn.Sequential(*(_LAYERS[name](TINY.shape) for _ in range(_CHAIN))))
+    converted = nn.Sequential(*(_LAYERS[name](TINY.shape) for _ in range(_CHAIN)))
+    cn.convert(converted)
     real = nn.Sequential(*(nn.BatchNorm2d(2 * TINY.channels) for _ in range(_CHAIN)))
     return [name, *cells, *_speed_ups(converted, z, real, torch.cat((z.real, z.imag), 1), seconds)]
 

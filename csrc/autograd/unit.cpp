@@ -17,6 +17,12 @@ bool under_function_mode() {
          py::module_::import("complexnorm._core.torch_private").attr("under_mode")().cast<bool>();
 }
 
+// Activation checkpointing repeats a forward within a backward, where a hook may run one too.
+bool is_repeat() {
+  return torch::autograd::get_current_graph_task_id() != -1 &&
+         py::module_::import("complexnorm._core.torch_private").attr("is_repeat")().cast<bool>();
+}
+
 // As `backward_reads_samples` in python/complexnorm/_core/call.py.
 bool backward_reads_samples(const Call& call) {
   const Plan& plan = call.plan;
@@ -28,8 +34,7 @@ bool backward_reads_samples(const Call& call) {
 
 void run(const Call& call, const binding::EntryPoints& kernels, bool records, Outcome& outcome) {
   RECORD_FUNCTION("complexnorm::forward", c10::ArrayRef<const c10::IValue>());
-  // A forward within a backward is activation checkpointing's repeat of an earlier one.
-  const bool updates = call.update && torch::autograd::get_current_graph_task_id() == -1;
+  const bool updates = call.update && !is_repeat();
   const Access to_running = updates ? Access::kWrite : Access::kRead;
   const Borrowed& input = call.operands[kInput];
   binding::ForwardCall forward;
@@ -82,7 +87,7 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   Call call;
   if (thread_is_watched() || under_function_mode() || !read_call(arguments, call)) Py_RETURN_NONE;
   const binding::EntryPoints* const kernels = kernels_for(*call.operands[kInput][0]);
-  const bool records = at::GradMode::is_enabled() &&
+  const bool records = at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() &&
                        std::any_of(call.operands.begin(), call.operands.end(), any_requires_grad);
   if (records && std::any_of(call.operands.begin(), call.operands.end(), any_is_inference)) {
     Py_RETURN_NONE;  // saving it would raise, and only after the running statistics have moved

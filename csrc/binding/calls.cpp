@@ -295,10 +295,18 @@ void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments)
 void test_invertibility(const InvertibilityCall& call) {
   const Device& device = call.flag.device;
   const PerChannel state(call.channels, device);
-  launch(InvertibilityJob{call.channels, call.dtype,
-                          checked_parameters(state, call.parameters, call.settings),
-                          single<bool>("flag", call.flag, ElementType::kBool, device)},
-         device);
+  const Settings& settings = call.settings;
+  InvertibilityJob job{call.channels, call.dtype,
+                       checked_parameters(state, call.parameters, settings),
+                       single<bool>("flag", call.flag, ElementType::kBool, device)};
+  job.moments = state.records<Moments>("moments", call.moments, kRead);
+  job.mode = checked_mode(settings);
+  job.eps = checked_eps(settings);
+  if (!settings.batch_statistics) {
+    job.running =
+        checked_running(state, call.running_mean, call.running_cov, settings.packings, kRead);
+  }
+  launch(job, device);
 }
 
 }  // namespace complexnorm::binding

@@ -83,7 +83,9 @@ struct InvertibilityCall {
   DType dtype;
   Settings settings;
   Learned parameters;
-  Tensor flag;  // out
+  Tensors running_mean, running_cov;
+  Tensors moments;  // of the input, if the weight needs a gradient
+  Tensor flag;      // out
 };
 
 // The sizes of the float64 tensor `statistics`, which has a row for each set.

@@ -69,20 +69,20 @@ List backward_op(const Operands& operands, const StableTensor& statistics, const
 }
 
 void test_invertibility_op(const Operands& operands, torch::headeronly::ScalarType dtype,
-                           int64_t channels, const StableTensor& flag) {
+                           int64_t channels, const Maybe& moments, const StableTensor& flag) {
   test_invertibility({channels, element_type(dtype).dtype, operands.settings, operands.parameters(),
-                      description_of(flag, Access::kWrite)});
+                      described(operands.running_mean), described(operands.running_cov),
+                      described(moments), description_of(flag, Access::kWrite)});
 }
 
-// Whether this forward runs inside a backward, as activation checkpointing makes it do. The stable
-// ABI cannot tell, and a compiled graph has to ask each time that it runs.
-bool is_recomputing() {
+// Whether activation checkpointing is repeating this forward. Only Python can tell, and a compiled
+// graph has to ask each time that it runs.
+bool is_repeat() {
   const py::gil_scoped_acquire gil;
-  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> current_backward;
-  current_backward.call_once_and_store_result([] {
-    return py::module_::import("complexnorm._core.torch_private").attr("current_backward");
-  });
-  return current_backward.get_stored()().cast<int64_t>() != -1;
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> ask;
+  ask.call_once_and_store_result(
+      [] { return py::module_::import("complexnorm._core.torch_private").attr("is_repeat"); });
+  return ask.get_stored()().cast<bool>();
 }
 
 UpdateCall update_call(const List& running_mean, const List& running_cov, const List& counters,
@@ -103,7 +103,7 @@ struct Updating;
 template <class... Arguments, UpdateCall (*read)(Arguments...)>
 struct Updating<read> {
   static void update(const StableTensor& statistics, Arguments... arguments) {
-    if (is_recomputing()) return;
+    if (is_repeat()) return;
     UpdateCall call = read(arguments...);
     call.statistics = described(statistics);
     update_running_statistics(call);
@@ -117,7 +117,7 @@ struct Updating<read> {
     ForwardCall call = operands.forward_call(operands.input);
     call.gathered = described(gathered);
     if (const UpdateCall update = read(arguments...);
-        !update.running_mean.empty() && !is_recomputing()) {
+        !update.running_mean.empty() && !is_repeat()) {
       call.running_mean = update.running_mean;
       call.running_cov = update.running_cov;
       call.update = update.update;

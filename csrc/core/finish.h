@@ -108,18 +108,40 @@ CN_INLINE T length(const T& a, const T& b) {
   return square_root(a * a + b * b);
 }
 
-// Whether the channel's whitened samples can be recovered from an output rounded to `dtype`.
+// The size of the whitened samples, up to 1, given the second moment of the centred ones. It is far
+// below 1 where the variance is below eps, or running statistics are much wider than the data.
+template <class T>
+CN_INLINE T white_size(const Mat2<T>& whitening, const Mat2<T>& moment) {
+  T size = square_root(trace(whitening * moment * whitening)) * 2;
+  return at_least(select(size < T(1), size, T(1)), T(0x1p-60));
+}
+
+// Whether whitened samples of this size can be recovered from an output rounded to `dtype`.
 template <class Channels, class T = NumberOf<Channels>>
-CN_INLINE auto is_invertible(const Parameters& parameters, const Channels& c, DType dtype) {
+CN_INLINE auto is_invertible(const Parameters& parameters, const Channels& c, DType dtype,
+                             const T& size) {
   Mat2<T> w = parameters.weight(c);
   Vec2<T> bias = parameters.bias(c);
   T slope = parameters.slope(c);
   T largest = (length(trace(w), w.xy - w.yx) + length(w.xx - w.yy, w.xy + w.yx)) * 0.5;
   T smallest = magnitude(determinant(w)) / largest;  // singular values
   const StorageError error = storage_error(dtype);
-  T noise = (largest + length(bias.re, bias.im)) * error.relative +
+  T noise = (largest * size + length(bias.re, bias.im)) * error.relative +
             T(error.absolute) / select(slope < T(1), slope, T(1));
-  return (T(0) < slope) & (noise <= smallest * error.tolerated);
+  return (T(0) < slope) & (noise <= smallest * size * error.tolerated);
+}
+
+CN_INLINE bool is_invertible(const InvertibilityJob& job, const OneChannel& c) {
+  double size = 1;
+  if (job.moments && job.moments[c.first].count > 1) {
+    const Moments moments = c.load(job.moments);
+    const Mode& mode = job.mode;
+    const Statistics batch = batch_statistics(moments, job.eps, mode.statistic, mode.correction);
+    const Statistics used =
+        mode.batch_statistics ? batch : running_statistics(job.running, c, job.eps, mode.statistic);
+    size = white_size(used.whitening, batch.covariance + as_matrix(outer(batch.mean - used.mean)));
+  }
+  return is_invertible(job.parameters, c, job.dtype, size);
 }
 
 template <class Real, class Channels, class T>
@@ -185,7 +207,10 @@ class BackwardFinish {
         weight_(job.parameters.weight(cell.channel)) {
     // Callers test invertibility first, except where they cannot read the answer from the device.
     if (job.saved_is_output) {
-      poison_ = select(is_invertible(job.parameters, cell.channel, job.geometry.dtype), T(1),
+      // The margin keeps this test from failing where the caller's passed.
+      const bool knows_size = job.gradients.weight && job.mode.batch_statistics && !job.own_sums;
+      T size = knows_size ? white_size(statistics_.whitening, T(2) * statistics_.covariance) : T(1);
+      poison_ = select(is_invertible(job.parameters, cell.channel, job.geometry.dtype, size), T(1),
                        T(double{NAN}));
     }
   }
@@ -208,7 +233,12 @@ class BackwardFinish {
     Mat2<T> gain = poison_ * transpose(weight_ * r);
     Recovery<T> to_forward = recovery(centred_, job_.parameters, cell_.channel);
     if (!job_.mode.batch_statistics) return {to_forward, gain, {}};
-    const double count = common_value(statistics_.count);
+    // Saved-tensor hooks may have rounded the saved count, so it serves only for other ranks'
+    // samples.
+    const Geometry& geometry = job_.geometry;
+    const double count = job_.all_sums
+                             ? common_value(statistics_.count)
+                             : double(geometry.samples_per_cell() * geometry.set_channels);
     if (maps_to_bias(count, job_.mode.statistic)) return {to_forward, {}, {}};
     return {to_forward, gain,
             compose(through_statistics(shares_of_set, r, count, job_.mode), centred_.to_white)};

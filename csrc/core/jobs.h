@@ -177,6 +177,13 @@ struct InvertibilityJob {
   DType dtype;
   Parameters parameters;
   bool* all_invertible;  // out: one flag
+
+  // The weight's gradient also needs whitened samples that are not too small. These tell their
+  // size.
+  const Moments* moments = nullptr;
+  Mode mode{};
+  double eps = 0;
+  RunningStatistics running{};
 };
 
 }  // namespace complexnorm

@@ -56,6 +56,17 @@ CN_INLINE bool can_update(const StatisticsOf<T>& batch) {
   return common_value(batch.count) >= 2;
 }
 
+// Moves a running mean by at least the last place of float32, unless less is left. A smaller step
+// would be rounded away, and leave the mean short of its goal by several places for good.
+template <class T>
+CN_INLINE T moved_towards(const T& goal, const T& old, double share, DType dtype) {
+  T moved = old * (1 - share) + goal * share;
+  if (dtype != DType::kFloat32 || share == 0) return moved;
+  T distance = goal - old, least = magnitude(old) * 0x1p-23;
+  T nudged = select(magnitude(distance) < least, goal, old + copy_sign(least, distance));
+  return select(magnitude(distance) * share < least, nudged, moved);
+}
+
 // A channel keeps its values unless every new one is finite when stored. Returns whether they are.
 template <class Channels, class T>
 CN_INLINE auto update(const RunningStatistics& running, const UpdateRule& rule, const Channels& c,
@@ -65,7 +76,8 @@ CN_INLINE auto update(const RunningStatistics& running, const UpdateRule& rule, 
   Mat2<T> taken = diagonal(T(f.re), T(f.im)), kept = diagonal(T(1 - f.re), T(1 - f.im));
   Vec2<T> old_mean = running.mean.vector(c);
   Mat2<T> old = running.covariance.matrix(c);
-  Vec2<T> mean = kept * old_mean + taken * batch.mean;
+  Vec2<T> mean{moved_towards(batch.mean.re, old_mean.re, f.re, running.mean.dtype),
+               moved_towards(batch.mean.im, old_mean.im, f.im, running.mean.dtype)};
   Mat2<T> v = kept * old + (T(count / (count - rule.correction)) * taken) *
                                (batch.covariance + diagonal(T(rule.eps), T(rule.eps)));
   const ChannelArray& stored = running.covariance;

@@ -175,8 +175,7 @@ void run(const UpdateJob& job) {
 
 void run(const InvertibilityJob& job) {
   bool all = true;
-  for (int64_t c = 0; all && c < job.channels; ++c)
-    all = is_invertible(job.parameters, OneChannel{c}, job.dtype);
+  for (int64_t c = 0; all && c < job.channels; ++c) all = is_invertible(job, OneChannel{c});
   *job.all_invertible = all;
 }
 

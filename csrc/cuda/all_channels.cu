@@ -31,11 +31,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) update_kernel(const
   if (threadIdx.x == 0) job.rule.count_batch(all_stored);
 }
 
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     invertibility_kernel(const InvertibilityJob job) {
-  const bool all_invertible = holds_for_all(job.channels, [&](int64_t c) {
-    return is_invertible(job.parameters, OneChannel{c}, job.dtype);
-  });
+  const bool all_invertible =
+      holds_for_all(job.channels, [&](int64_t c) { return is_invertible(job, OneChannel{c}); });
   if (threadIdx.x == 0) *job.all_invertible = all_invertible;
 }
 

@@ -51,10 +51,5 @@ __all__ = [
     "update_bn",
 ]
 
-# Pickles then name the package, and outlive any move of a class's file.
-for _name in __all__:
-    if isinstance(_public := globals()[_name], type):
-        _public.__module__ = __name__
-
 # Saved programs that embed the ops can then be loaded after a bare import.
 _loader.load_installed()

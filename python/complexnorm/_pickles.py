@@ -1,6 +1,7 @@
 """All that serves pickles: the names by which they find our code, and the upgrade of old ones.
 
-A pickle of any release must open in every later one, so every name here stays for good.
+A pickle of any release must open in every later one, so every name here stays for good. So do the
+names of the files in `_layers` that define the public classes.
 """
 
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ._core.collectives import GroupHandle
+from ._layers.batch_norm import ComplexBatchNorm
 from ._layers.native import NativeNorm
 from ._reference import inference
 from ._tools import inference_layers, sync
@@ -17,7 +19,7 @@ from .compat._convert import converted
 from .compat._drop_ins import children, layers, two_norms
 
 
-class ConvertedBatchNorm(layers.DropIn):
+class ConvertedBatchNorm(layers.WhiteningDropIn):
     """What `convert` once put in a layer's place. Recipes find it by "BatchNorm" in its name."""
 
 
@@ -37,7 +39,8 @@ def new_plain(kind: type) -> Any:
 _CURRENT: dict[str, Any] = {
     "_collectives.GroupHandle": GroupHandle,
     "_sync_conversion.AnyRankBatchNorm": children.AnyRankBatchNorm,
-    "compat._DropIn": layers.DropIn,
+    "compat._DropIn": layers.WhiteningDropIn,
+    "compat._GroupNormDropIn": layers.DropIn,
     "compat._ConvertedBatchNorm": ConvertedBatchNorm,
     "compat._SplitDropIn": two_norms.SplitDropIn,
     "compat._Part": children.ChildBatchNorm,
@@ -55,7 +58,6 @@ _CURRENT: dict[str, Any] = {
 }
 # Only old pickles hold these.
 _FORMER: dict[str, Any] = {
-    "compat._GroupNormDropIn": layers.DropIn,
     "compat._LayerNormDropIn": layers.DropIn,
     "compat._TwoNormsDropIn": two_norms.SplitDropIn,
     "compat._Fusion": Dropped,
@@ -73,6 +75,8 @@ def _set_state(module: Any, state: dict[str, Any]) -> None:
     own = vars(module)
     for name in ("_fusion", "_recomputes", "_converted"):
         own.pop(name, None)
+    if isinstance(module, ComplexBatchNorm):
+        module._widen_statistics()
     if isinstance(module, layers.DropIn):
         if not hasattr(module, "activation"):  # a default on the class would hide a child module
             own["activation"] = None

@@ -17,6 +17,16 @@ from tests.support import oracle
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 
 PICKLED_NAMES = {
+    *(f"complexnorm._layers.batch_norm.ComplexBatchNorm{rank}" for rank in ("", "1d", "2d", "3d")),
+    *(
+        f"complexnorm._layers.group_norm.ComplexInstanceNorm{rank}"
+        for rank in ("", "1d", "2d", "3d")
+    ),
+    "complexnorm._layers.batch_norm.SyncComplexBatchNorm",
+    "complexnorm._layers.group_norm.ComplexGroupNorm",
+    "complexnorm._layers.layer_norm.ComplexLayerNorm",
+    "complexnorm._layers.layer_norm.ComplexRMSNorm",
+    "complexnorm._layers.mod_relu.ModReLU",
     "complexnorm.ComplexBatchNorm",
     "complexnorm.ComplexBatchNorm1d",
     "complexnorm.ComplexBatchNorm2d",
@@ -96,7 +106,9 @@ def test_checkpoint_of_format_2_opens_and_trains_on(kind):
         model = stored_model()
         model.load_state_dict(stored["state"])
     assert repr(model) == repr(stored_model())
-    torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        model.state_dict(), stored["state"], rtol=0, atol=0, check_dtype=False
+    )
     oracle.assert_close(model.eval()(stored["input"].clone()), stored["eval_output"])
     model.train()(stored["input"].clone()).abs().sum().backward()
     assert model[0].num_batches_tracked == stored["state"]["0.num_batches_tracked"] + 1
@@ -139,6 +151,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         ("rules", 17),
         ("third_release", 42),
         ("same_object", 4),
+        ("own_modules", 13),
     ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):
@@ -148,7 +161,10 @@ def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, cou
         for mode in ("eval", "training"):
             output = entry["module"].train(mode == "training")(*copy.deepcopy(entry["inputs"]))
             torch.testing.assert_close(output, entry[f"{mode}_output"])
-        torch.testing.assert_close(entry["module"].state_dict(), entry["state_after_training"])
+        state, expected = entry["module"].state_dict(), entry["state_after_training"]
+        torch.testing.assert_close(
+            {key: t.to(expected[key].dtype) for key, t in state.items()}, dict(expected)
+        )
 
 
 def test_pickles_of_ruled_modules_open_as_the_plain_modules():

@@ -120,7 +120,7 @@ def test_only_the_repeated_forward_is_a_recomputation(reentrant):
     seen = []
 
     def block(x):
-        seen.append(private.is_recomputing())
+        seen.append(private.is_repeat())
         return x.sin()
 
     checkpoint(block, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()

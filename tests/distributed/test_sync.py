@@ -44,7 +44,7 @@ def check_chunks(x, sizes):
         assert_state_equal(norm, before)
         return
     mean, cov = oracle.moments(x, correction=1)
-    storable = cov.float().isfinite().flatten(1).all(1)
+    storable = cov.isfinite().flatten(1).all(1)
     assert norm.num_batches_tracked == storable.all()
     for name, exact in (("running_mean", mean), ("running_cov", cov)):
         oracle.assert_close(getattr(norm, name)[storable], exact[storable])

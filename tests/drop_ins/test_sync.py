@@ -56,6 +56,24 @@ def converted_layers_can_be_synchronised():
         assert_pools_statistics(pickle.loads(pickle.dumps(layer)), whole, name)
 
 
+def torchs_converter_synchronises_whitening_layers():
+    for name in ("se_dcunet", "complexpytorch", "speechbrain"):
+        for build in (drop_in, lambda name: cn.convert(original(name), strict=True)):
+            layer, whole = randomize(build(name)), original(name)
+            whole.load_state_dict(layer.state_dict())
+            assert_pools_statistics(nn.SyncBatchNorm.convert_sync_batchnorm(layer), whole, name)
+    native, z = (
+        nn.SyncBatchNorm.convert_sync_batchnorm(cn.ComplexBatchNorm2d(3)),
+        sample((6, 3, 2, 5)),
+    )
+    share, whole = z.chunk(2)[dist.get_rank()], cn.ComplexBatchNorm2d(3)
+    assert_matches(native(share), whole(z).chunk(2)[dist.get_rank()])
+    for key, child in native.named_children():  # as Lightning reverts
+        assert isinstance(child, nn.SyncBatchNorm)
+        native.add_module(key, nn.BatchNorm2d(1))
+    assert_matches(native(share), whole(share))
+
+
 def children_that_are_called_synchronise_themselves():
     for convert_first in (nn.SyncBatchNorm.convert_sync_batchnorm, lambda layer: layer):
         layer, whole = convert_first(drop_in("frcrn")), randomize(original("frcrn"))
@@ -79,6 +97,7 @@ def on_each_rank(rank, path):
     warnings.filterwarnings("error", "complexnorm")
     drop_ins_can_be_synchronised_and_reverted()
     converted_layers_can_be_synchronised()
+    torchs_converter_synchronises_whitening_layers()
     children_that_are_called_synchronise_themselves()
     pickled_synchronised_split_layer_stays_so()
     dist.destroy_process_group()

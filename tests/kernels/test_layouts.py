@@ -203,6 +203,7 @@ def test_contiguous_and_channels_last_are_not_copied(form, device):
             torch.autograd.grad(y, parts_of(x), y)
         return len(made)
 
+    norm(next(iter(dense_inputs(form, device))))  # a new layer checks its weight
     for x in dense_inputs(form, device):
         assert copies(x) == 0
     assert copies(map_parts(lambda part: part[:, :, ::2], x)) > 0

@@ -70,10 +70,11 @@ def test_overflowing_batch_spoils_only_its_channel_and_only_once(shape, value, w
 
 
 def test_covariance_beyond_the_buffers_range_is_not_stored(device):
-    norm = cn.ComplexBatchNorm(1, device=device)
-    assert norm(1e25 * oracle.sample((8, 1), device)).isfinite().all()
-    assert norm.running_mean.eq(0).all()
-    assert norm.running_cov.isfinite().all()
+    mean, cov = torch.zeros(1, 2, device=device), torch.eye(2, device=device)[None]
+    x = 1e25 * oracle.sample((8, 1), device)
+    assert cn.ops.complex_batch_norm(x, mean, cov, training=True).isfinite().all()
+    assert mean.eq(0).all()
+    assert cov.isfinite().all()
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 5), (4, 3, 0)])

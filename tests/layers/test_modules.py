@@ -31,7 +31,7 @@ def test_initial_state_is_the_documented_one():
         "weight": identity / math.sqrt(2),
         "bias": torch.zeros(3, 2),
         "running_mean": torch.zeros(3, 2),
-        "running_cov": identity / 2,
+        "running_cov": identity.double() / 2,
         "num_batches_tracked": torch.tensor(0),
     }
     norm = cn.ComplexBatchNorm(3)
@@ -134,8 +134,8 @@ def test_state_stays_real_and_statistics_at_least_float32(dtype, parameters, sta
     cast = nn.Sequential(copy.deepcopy(trained)).to(dtype)[0]
     for norm in (cast, cn.ComplexBatchNorm(3, dtype=dtype, activation=nn.PReLU())):
         assert {p.dtype for p in norm.parameters()} == {parameters}
-        assert [b.dtype for b in norm.buffers()] == [statistics, statistics, torch.int64]
-    assert torch.equal(cast.running_cov.float(), trained.running_cov)
+        assert [b.dtype for b in norm.buffers()] == [statistics, torch.float64, torch.int64]
+    assert torch.equal(cast.running_cov, trained.running_cov)
 
 
 @pytest.mark.parametrize("state_dtype", DTYPES)

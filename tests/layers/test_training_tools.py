@@ -17,7 +17,7 @@ def test_autocast_keeps_the_activations_dtype_and_float32_state(dtype, device, b
     with torch.autocast(device.type, dtype):
         x = conv(400 * torch.randn(4, 2, 30, device=device))  # its squares overflow float16
         y = norm(x)
-    assert (x.dtype, y.dtype, norm.running_cov.dtype) == (dtype, dtype, torch.float32)
+    assert (x.dtype, y.dtype, norm.running_mean.dtype) == (dtype, dtype, torch.float32)
     z, g = to_complex(x, "halves"), torch.randn_like(y)
     exact = oracle.layer_output(norm, z)
     oracle.assert_close(to_complex(y, "halves"), exact, dtype)

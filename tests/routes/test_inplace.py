@@ -82,7 +82,7 @@ def test_coarser_storage_tolerates_less(dtype, copies, device, recwarn):
 
 
 def test_unsafe_channel_gets_nan_from_a_backward_that_could_not_test_it(device, monkeypatch):
-    monkeypatch.setattr("complexnorm._routes.inplace.can_work_from_output", lambda call: True)
+    monkeypatch.setattr("complexnorm._routes.inplace.can_work_from_output", lambda *_: True)
     norm = build(device)
     norm.weight.data[1] = torch.tensor(NOT_INVERTIBLE["nearly singular"])
     x = oracle.sample((4, 3, 20), device).requires_grad_()

@@ -6,11 +6,11 @@ csrc/autograd/reading.h reads Form, Spec, Update and State by the positions of t
 import math
 from typing import Literal, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .packing import NATIVE, Packings, Tensors, unpack, unpack_matrix
+from .torch_private import autograd_records
 
 # Values of the ops' `layout` argument.
 COMPLEX_OR_PAIR, LAST, HALVES = 0, 1, 2
@@ -113,7 +113,7 @@ class Call(NamedTuple):
 
     def needs(self) -> list[bool]:
         """Say for each of those whether autograd will ask for its gradient."""
-        records = torch.is_grad_enabled()
+        records = autograd_records()
         return [records and any(t.requires_grad for t in each) for each in self.differentiable()]
 
     def statistics_shape(self) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """The private names of torch that the layers rely on. A test pins each."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType, FunctionType
 from typing import TypeVar
 
 import torch
@@ -15,6 +17,12 @@ Watch = Callable[[], bool]
 
 RealBatchNorm = torch.nn.modules.batchnorm._BatchNorm
 is_fake = torch._subclasses.fake_tensor.is_fake
+_START_OF_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_FUNCTION_BACKWARD = {
+    method.__code__
+    for method in vars(torch.autograd.function.BackwardCFunction).values()
+    if isinstance(method, FunctionType)
+}
 _GLOBAL_HOOKS = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
@@ -27,8 +35,6 @@ under_func_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 # Whether a tensor comes from torch.autograd.grad(..., is_grads_batched=True).
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
-# A number for the backward that this thread is in, or -1.
-current_backward: Callable[[], int] = torch._C._current_graph_task_id
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 
@@ -61,6 +67,12 @@ def is_exporting() -> bool:
 def is_stored() -> bool:
     """Tell whether the operations are being recorded by torch.export, ONNX or torch.jit.trace."""
     return is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
+
+
+def autograd_records() -> bool:
+    """Within inference mode it does not, even under `enable_grad`."""
+    is_inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.is_grad_enabled() and not is_inference
 
 
 def under_onnx_export() -> bool:
@@ -130,9 +142,19 @@ def under_torch_compile() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def is_recomputing() -> bool:
-    """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
-    return current_backward() != -1
+def is_repeat() -> bool:
+    """Tell whether activation checkpointing is repeating a forward, within a backward.
+
+    It does so under saved-tensor hooks, or in a Function's backward. A gradient hook has neither.
+    """
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _START_OF_BACKWARD:
+        if frame.f_code in _FUNCTION_BACKWARD:
+            return True
+        frame = frame.f_back
+    return under_saved_tensor_hooks()
 
 
 def base_of(tensor: Tensor) -> Tensor:

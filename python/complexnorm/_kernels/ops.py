@@ -94,16 +94,17 @@ _BACKWARD = define(
     _fake_backward,
 )
 _TEST_INVERTIBILITY = define(
-    "_test_invertibility", f"({OPERANDS}, ScalarType dtype, int channels, Tensor(a!) flag) -> ()"
+    "_test_invertibility",
+    f"({OPERANDS}, ScalarType dtype, int channels, Tensor? moments, Tensor(a!) flag) -> ()",
 )
 UPDATE = define("_update", UPDATE_SCHEMA, lambda *arguments: None)
 
 
-def _run(op: Any, call: Call, *arguments: Any) -> Any:
+def run_op(op: Any, *arguments: Any) -> Any:
+    """Call an op, and give an exception back the type that it may have lost in the stable ABI."""
     try:
-        return op(*operands_of(call), *arguments)
+        return op(*arguments)
     except RuntimeError as error:
-        # An exception may lose its type on the way through the stable ABI.
         if "complexnorm could not allocate" in str(error):
             raise torch.OutOfMemoryError(str(error)) from None
         if str(error).startswith("complexnorm: expected"):
@@ -111,11 +112,24 @@ def _run(op: Any, call: Call, *arguments: Any) -> Any:
         raise
 
 
-def forward(call: Call) -> Result:
-    """Run the kernels, outside autograd. Only in place does that include the update."""
-    group, gathered = call.spec.process_group, None
+def _run(op: Any, call: Call, *arguments: Any) -> Any:
+    return run_op(op, *operands_of(call), *arguments)
+
+
+def moments_of(call: Call) -> Tensor:
+    """Return each channel's count, mean and M2, over this rank's input."""
+    return _run(_MOMENTS, call)  # type: ignore[no-any-return]
+
+
+def forward(call: Call, moments: Tensor | None = None) -> Result:
+    """Run the kernels, outside autograd. Only in place does that include the update.
+
+    `moments` are the input's, if the caller has them already.
+    """
+    group, gathered = call.spec.process_group, moments if call.spec.batch_statistics else None
     if group is not None:
-        gathered = collectives.gather(_run(_MOMENTS, call), group).flatten(0, 1)
+        own = moments_of(call) if moments is None else moments
+        gathered = collectives.gather(own, group).flatten(0, 1)
     if call.spec.inplace:
         rule, state = (call.spec.update, call.state) if call.spec.update else (Update(0.0), State())
         updated = _updated(rule, call.spec.packings, state)
@@ -137,12 +151,11 @@ def backward(backward: Backward) -> list[Tensor]:
     return (run([True] + 4 * [False], sums) if needs[0] else []) + of_parameters
 
 
-def is_invertible(call: Call) -> bool:
+def is_invertible(call: Call, moments: Tensor | None = None) -> bool:
     """Tell whether backward could recover the whitened samples from the output."""
     x, channels = call.input[0], channels_of(call.input, call.form)
     flag = torch.empty((), dtype=torch.bool, device=x.device)
-    # The input stays out of it, as it may be a subclass without memory.
-    _run(_TEST_INVERTIBILITY, call._replace(input=()), x.dtype, channels, flag)
+    _run(_TEST_INVERTIBILITY, call._replace(input=()), x.dtype, channels, moments, flag)
     return bool(flag)
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._core.call import LAST, Form, Kind, Spec, State
+from .._core.call import Form, Kind, Spec, State
 from .._core.input import Input, as_input, check_input
 from .._core.packing import Tensors
-from .._core.torch_private import call_is_only_forward
-from .._reference.forms import in_memory_format, join_parts, split_parts
+from .._core.torch_private import call_is_only_forward, is_traced
+from .._reference.forms import join_parts, split_parts
 from .._routes import inplace, mod_relu
 from .._routes.checked import checked_call
 from .._routes.normalize import normalize
@@ -20,6 +20,24 @@ Activation = nn.Module
 
 # A subclass can be fused too, unless it has a forward of its own.
 _FUSABLE = (nn.ReLU.forward, nn.LeakyReLU.forward, nn.PReLU.forward)
+# These treat all values alike, so they can take them in the order of memory.
+_UNIFORM = tuple(
+    kind.forward
+    for kind in (
+        nn.GELU,
+        nn.SiLU,
+        nn.Mish,
+        nn.ELU,
+        nn.CELU,
+        nn.SELU,
+        nn.Softplus,
+        nn.Tanh,
+        nn.Sigmoid,
+        nn.Hardtanh,
+        nn.Hardswish,
+        nn.Identity,
+    )
+)
 _NOT_ELEMENTWISE = (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d, nn.GLU, nn.Linear)
 _COMPLEX_LIBRARIES = ("torchcvnn.", "complextorch.", "cplxmodule.", "complexPyTorch.", "complexNN.")
 _COMPLEX_NAMES = ("modrelu", "zrelu", "cardioid")
@@ -86,42 +104,62 @@ def normalize_and_activate(
     """Run a call with an activation, which may have been changed since the last call."""
     if activation is None:
         return normalize(input, form, spec, state)
-    if isinstance(activation, nn.Module) and not (
-        type(activation).forward in _FUSABLE and call_is_only_forward(activation)
-    ):
+    assert form.channels is not None
+    is_fused = _runs_one_of(_FUSABLE, activation)
+    check_activation(activation, form.channels, spec.inplace and is_fused)
+    if not is_fused:
         call = checked_call(input, form, spec, state)
         source = inplace.out_of_place(call)
         normalized = normalize(as_input(source.input), source.form, source.spec, source.state)
         return as_input(inplace.deliver(call, call_activation(activation, normalized, form)))
-    assert form.channels is not None
-    check_activation(activation, form.channels, spec.inplace)
     if isinstance(activation, nn.PReLU):
         return normalize(input, form, spec, state._replace(slope=(activation.weight,)))
     return normalize(input, form, spec._replace(negative_slope=_slope_of(activation)), state)
 
 
+def _runs_one_of(forwards: tuple[Any, ...], activation: Any) -> bool:
+    return getattr(type(activation), "forward", None) in forwards and call_is_only_forward(
+        activation
+    )
+
+
 def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:
-    """Call it on a real (N, C, ..., 2), so that PReLU finds the channels and hooks run once."""
+    """Call it once, on both parts joined along the batch, so that it sees a part's own axes."""
     output, form = check_input(input, form)
     if isinstance(activation, ModReLU):
         return _call_mod_relu(activation, output, form)
-    is_complex = output[0].is_complex()
-    is_interleaved = is_complex or form.layout == LAST
-    if is_interleaved:
-        x = torch.view_as_real(output[0]) if is_complex else output[0]
-    else:
-        x = torch.stack(parts := split_parts(output, form), -1)
-    # Unlike the kernels, torch's PReLU takes only input of its own dtype.
-    dtype = activation.weight.dtype if isinstance(activation, nn.PReLU) else x.dtype
-    y = activation(x.movedim(form.channel_dim, 1).to(dtype))
-    y = y.to(x.dtype).movedim(1, form.channel_dim)
-    if y.shape != x.shape:
-        raise ValueError(f"activation must keep the shape {tuple(x.shape)}, got {tuple(y.shape)}")
-    if is_interleaved:
-        y = in_memory_format(y, x)
-        return (torch.view_as_complex(y) if is_complex else y,)
-    re, im = (torch.empty_like(part).copy_(y[..., k]) for k, part in enumerate(parts))
-    return join_parts((re, im), output, form)
+    if _runs_one_of(_UNIFORM, activation):
+        return tuple([on_real_values(activation, tensor) for tensor in output])
+    re, im = split_parts(output, form)
+    x, axis = (re, im), form.channel_dim
+    # torch's PReLU wants the channels on axis 1, and input of its own dtype.
+    if isinstance(activation, nn.PReLU):
+        x = tuple([part.movedim(axis, 1).to(activation.weight.dtype) for part in x])  # type: ignore[assignment]
+    batch_axis = int(axis == 0 and not isinstance(activation, nn.PReLU))
+    joined = torch.cat(x, batch_axis)
+    y = activation(joined)
+    if y.shape != joined.shape:
+        raise ValueError(
+            f"activation must keep the shape {tuple(joined.shape)}, got {tuple(y.shape)}"
+        )
+    y_re, y_im = y.tensor_split(2, batch_axis)
+    if isinstance(activation, nn.PReLU):
+        y_re, y_im = y_re.movedim(1, axis), y_im.movedim(1, axis)
+    parts = torch.empty_like(re).copy_(y_re), torch.empty_like(im).copy_(y_im)
+    return join_parts(parts, output, form)
+
+
+def on_real_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply an elementwise function to a real tensor, or to both parts of a complex one."""
+    if not x.is_complex():
+        return function(x)
+    order = None
+    # Backward through the real view is fast only in the order of memory.
+    if not (is_traced() or x.is_contiguous()):
+        order = sorted(range(x.ndim), key=x.stride, reverse=True)
+        x = x.permute(order)
+    y = torch.view_as_complex(function(torch.view_as_real(x.resolve_conj())))
+    return y if order is None else y.movedim(list(range(x.ndim)), order)
 
 
 def _call_mod_relu(activation: ModReLU, input: Tensors, form: Form) -> Tensors:

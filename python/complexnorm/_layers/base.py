@@ -88,7 +88,7 @@ def identity() -> Tensor:
 @torch.no_grad()
 def assign(target: Tensor | None, value: Tensor | float) -> None:
     """`target.copy_(value)`, also where FSDP has sharded `target`."""
-    if target is None:
+    if target is None or target.numel() == 0:  # as DeepSpeed's ZeRO-3 leaves a placeholder
         return
     value = value if isinstance(value, Tensor) else identity().new_tensor(value)
     if is_distributed(target):

@@ -11,14 +11,15 @@ from .._core.call import Form, Spec, State, present, statistic_for
 from .._core.checks import check_can_freeze, check_count, check_layout, check_momentum
 from .._core.collectives import GroupHandle
 from .._core.input import Input
+from .._reference.precision import has_float64
 from .activation import Activation, activation_of, normalize_and_activate
-from .base import assign, check_dtype, identity, statistics_dtype, widen_statistics
+from .base import Cast, assign, check_dtype, identity, statistics_dtype, widen_statistics
 from .fx import find_proxy, record_call
 from .native import ChannelNorm, Options
-from .running import batch_norm_spec, mend_loaded_statistics
+from .running import PoolsOverBatch, batch_norm_spec, mend_loaded_statistics
 
 
-class ComplexBatchNorm(ChannelNorm):
+class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
     """Whitens each complex channel, then applies a learned 2x2 weight, a bias and an activation.
 
     The input is a complex tensor ``(N, C, ...)``, a tuple ``(re, im)`` of that shape, or a real
@@ -48,7 +49,6 @@ class ComplexBatchNorm(ChannelNorm):
     # The numbers of axes that a complex input may have. Pickles hold this name.
     _ranks: tuple[int, ...] | None = None
     circular = False  # for pickles from before the option
-    _sync: GroupHandle | None = None  # present in a synchronised layer
 
     running_mean: Tensor | None
     running_cov: Tensor | None
@@ -89,10 +89,11 @@ class ComplexBatchNorm(ChannelNorm):
 
     def _create_buffers(self, device: Device, dtype: torch.dtype) -> None:
         c = self.num_features
+        mean = torch.empty((c, 2), device=device, dtype=statistics_dtype(dtype))
         buffers = {
-            "running_mean": torch.empty((c, 2), device=device, dtype=statistics_dtype(dtype)),
-            "running_cov": torch.empty((c, 2, 2), device=device, dtype=statistics_dtype(dtype)),
-            "num_batches_tracked": torch.empty((), device=device, dtype=torch.int64),
+            "running_mean": mean,
+            "running_cov": mean.new_empty((c, 2, 2), dtype=_covariance_dtype(mean.device)),
+            "num_batches_tracked": mean.new_empty((), dtype=torch.int64),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor if self.track_running_stats else None)
@@ -113,6 +114,7 @@ class ComplexBatchNorm(ChannelNorm):
             input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
+        self._check_new_weight()
         form = Form(check_layout(self.layout), self.channel_dim, self.num_features, self._ranks)
         spec, state = self._describe()
         return normalize_and_activate(input, form, spec, state, activation_of(self))
@@ -122,7 +124,7 @@ class ComplexBatchNorm(ChannelNorm):
     def _describe(self) -> tuple[Spec, State]:
         frozen = self.use_global_stats
         if self.training and not frozen:
-            widen_statistics(self)
+            self._widen_statistics()
         try:
             p, b = self._parameters, self._buffers
             weight, bias, mean, cov = p["weight"], p["bias"], b["running_mean"], b["running_cov"]
@@ -140,6 +142,35 @@ class ComplexBatchNorm(ChannelNorm):
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         mend_loaded_statistics(self)
+        self._widen_statistics()
+
+    def _widen_statistics(self) -> None:
+        """Undo a narrowing that got round `_apply`, as by a checkpoint, an assignment or FSDP."""
+        mean, cov = self._buffers.get("running_mean"), self._buffers.get("running_cov")
+        if (
+            cov is None
+            or mean is None
+            or (cov.dtype is torch.float64 and mean.dtype is torch.float32)
+        ):
+            return
+        widen_statistics(self)
+        if cov.dtype != (dtype := _covariance_dtype(cov.device)):
+            with torch.inference_mode(False):  # or it could never be loaded into again
+                self._buffers["running_cov"] = cov.to(dtype)
+
+    def _apply(self, fn: Cast, recurse: bool = True) -> Any:
+        """Let `running_cov` follow the device, and not the dtype."""
+        cov = self._buffers.get("running_cov")
+
+        def cast(old: Tensor) -> Tensor:
+            if old is not cov:
+                return fn(old)
+            device = fn(old.new_empty(0, dtype=torch.float32)).device
+            old = old.to(_covariance_dtype(device))
+            new = fn(old)
+            return new if new.dtype == old.dtype else old.to(device)
+
+        return super()._apply(cast, recurse)
 
     def extra_repr(self) -> str:
         return self._repr_of(
@@ -205,6 +236,11 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
     @process_group.setter
     def process_group(self, group: dist.ProcessGroup | None) -> None:
         self._sync = GroupHandle(group)
+
+
+def _covariance_dtype(device: torch.device) -> torch.dtype:
+    """float32 would lose the narrow direction of data that has nearly one phase."""
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 UNSYNCHRONISED_LAYERS = (

@@ -45,6 +45,7 @@ class GroupedNorm(ChannelNorm):
             input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
+        self._check_new_weight()
         parts, layout, ndim = check_parts(input, check_layout(self.layout))
         form, batched = Form(layout, self.channel_dim, self._channels()), self._batched_ndim
         is_entry = batched is not None and ndim != batched

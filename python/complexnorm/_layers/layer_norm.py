@@ -40,6 +40,7 @@ class RowNorm(NativeNorm):
             input = input, imag  # type: ignore[assignment]
         if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
             return record_call(self, proxy, input)
+        self._check_new_weight()
         form = Form(check_layout(self.layout), -1, None, None, self.normalized_shape)
         spec, state = self._describe()
         return normalize(input, form, spec, state)

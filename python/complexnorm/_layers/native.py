@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.types import Device
 
 from .._core.call import SPLIT, WHITEN, Kind, Spec, State, statistic_for
-from .._core.checks import check_eps, check_integer, check_layout
+from .._core.checks import check_eps, check_integer, check_layout, check_memory
+from .._core.torch_private import constant_when_compiled, is_capturing, is_traced, under_mode
 from .activation import Activation, check_activation, check_follows, check_option
 from .base import ComplexNorm, assign, check_dtype, complex_values_error, identity, real_dtype
 
@@ -28,6 +30,9 @@ class NativeNorm(ComplexNorm):
     _version = 2  # of the stored format; every other library's layer has torch's default of 1
     _replaces: tuple[Kind, ...]  # the layers whose checkpoints people may try to load into it
 
+    # Holds "weight" from construction until the first call. DataParallel's replicas share the set.
+    _unchecked: set[str] = set()  # noqa: RUF012
+
     weight: nn.Parameter | None
     bias: nn.Parameter | None
     whiten: bool
@@ -37,6 +42,9 @@ class NativeNorm(ComplexNorm):
         # A subclass with a forward of its own may have a use for any attribute.
         if type(self).forward is getattr(type(self), "_forward", None):
             check_option(self._kind(), name, value)
+            if name == "activation" and value is not None:
+                check_activation(value, self._channels(), in_place=False)
+                check_follows(value, self.layout, self.channel_dim)  # type: ignore[arg-type]
         super().__setattr__(name, value)
 
     def _kind(self) -> Kind:
@@ -66,6 +74,15 @@ class NativeNorm(ComplexNorm):
         for name, is_learned in wanted.items():
             tensor = torch.empty(shape + entries[name], device=device, dtype=real)
             self.register_parameter(name, nn.Parameter(tensor) if is_learned else None)
+        self._unchecked = {"weight"} if wanted["weight"] and self._statistic() == WHITEN else set()
+
+    def _check_new_weight(self) -> None:
+        """Refuse 2x2 weights that were filled like a real norm's gains, before their first use."""
+        if is_compiling():
+            _trust_weight(self)
+        elif self._unchecked and _can_be_read(self.weight):
+            _refuse_filled(self)
+            _trust_weight(self)
 
     def reset_parameters(self) -> None:
         """Return to a new layer's weight and bias, which give outputs of unit power."""
@@ -97,6 +114,7 @@ class NativeNorm(ComplexNorm):
             state, own, self._replaces, prefix, metadata.get("version")
         ) or complex_values_error(self, state_dict, prefix)
         if error is None:
+            self._unchecked.difference_update(state)
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         else:
             rest[-1].append(error)  # load_state_dict raises these, strict or not
@@ -108,6 +126,28 @@ class NativeNorm(ComplexNorm):
         if self.weight is not None and getattr(self, "bias", True) is None:
             settings.append("bias=False")
         return ", ".join([sizes, *settings])
+
+
+@constant_when_compiled
+def _trust_weight(layer: NativeNorm) -> None:
+    """The compiler runs this as it traces, so the graph does not come to depend on the flag."""
+    layer._unchecked.clear()
+
+
+def _can_be_read(weight: Any) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and not weight.is_meta
+    return is_plain and not (is_traced() or under_mode() or is_capturing(weight))
+
+
+def _refuse_filled(layer: Any) -> None:
+    check_memory("weight", [layer.weight])
+    entries = layer.weight.detach().float()
+    if entries.numel() and entries.std() < 0.25 * entries.mean().abs():
+        raise ValueError(
+            f"complexnorm: the weight of this {type(layer).__name__} holds 2x2 matrices, but was "
+            "filled with nearly one value, as by an initialisation for real norms. That makes both "
+            "parts of the output equal. For a complexnorm.ComplexNorm, call reset_parameters()."
+        )
 
 
 class ChannelNorm(NativeNorm):
@@ -126,7 +166,6 @@ class ChannelNorm(NativeNorm):
         self._create_parameters((self._channels(),), learned, device, dtype)
         if (activation := options.activation) is not None:
             check_activation(activation, self._channels(), getattr(self, "inplace", False))
-            check_follows(activation, self.layout, self.channel_dim)
             if device is not None or dtype is not None:
                 activation.to(device=device, dtype=dtype and real_dtype(dtype))
         self.activation = activation

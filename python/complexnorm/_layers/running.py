@@ -1,5 +1,6 @@
 """What all batch norms do about their running statistics, be they native, drop-in or converted."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,10 +10,68 @@ from .._core.call import BATCH, Conventions, Spec, State, Update
 from .._core.checks import check_can_freeze, check_eps
 from .._core.collectives import GroupHandle
 from .._core.packing import NATIVE, Packings
+from .._core.torch_private import RealBatchNorm
 from .base import widen_statistics
 
 COUNTER = "num_batches_tracked"
 _OURS = Conventions()
+_DECOY = "_decoy_for_sync_converters"
+
+
+class PoolsOverBatch:
+    """Is mixed into the batch norms that have no real norm inside, for tools that look for those.
+
+    The sync converters of torch, Lightning, timm and others go through `named_children()`, and hand
+    back a SyncBatchNorm for each real batch norm. So that method also yields a decoy, which is
+    registered nowhere. What comes back in its place turns synchronising on or off.
+    """
+
+    __jit_unused_properties__ = (_DECOY,)
+    _sync: GroupHandle | None = None
+
+    @property
+    def _decoy_for_sync_converters(self) -> nn.Module:
+        kind = RealBatchNorm if self._sync is None else nn.SyncBatchNorm
+        decoy = kind(1, affine=False, track_running_stats=False)
+        vars(decoy)["_is_decoy"] = True
+        return decoy.train(self.training)  # type: ignore[attr-defined]
+
+    def named_children(self: Any) -> Iterator[tuple[str, nn.Module]]:
+        yield from self._real_children()
+        yield _DECOY, self._decoy_for_sync_converters
+
+    def children(self: Any) -> Iterator[nn.Module]:
+        return (child for _, child in self._real_children())
+
+    def _real_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # A tool that writes to `_modules` itself may have registered the decoy.
+        return (item for item in super().named_children() if item[0] != _DECOY)  # type: ignore[misc]
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if name != _DECOY:
+            super().add_module(name, module)  # type: ignore[misc]
+        elif isinstance(module, RealBatchNorm) and not hasattr(module, "_is_decoy"):
+            is_on = isinstance(module, nn.SyncBatchNorm)
+            self._sync = GroupHandle(module.process_group) if is_on else None  # type: ignore[arg-type]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == _DECOY:
+            self.add_module(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        refuse_opacus(hook)
+        return super().register_forward_hook(hook, **options)  # type: ignore[misc]
+
+
+def refuse_opacus(hook: Callable[..., Any]) -> None:
+    """Opacus finds batch norms by their class or their buffers, and hooks whatever it accepts."""
+    if str(getattr(hook, "__module__", "")).startswith("opacus."):
+        raise ValueError(
+            "complexnorm: a batch norm mixes the samples of a batch, which voids the guarantee of "
+            "Opacus. Use a group, instance, layer or RMS norm."
+        )
 
 
 def batch_norm_spec(

@@ -29,7 +29,7 @@ _STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "cir
 
 def whitening_for(spec: Spec, state: State, channels: int, first_axis: int) -> nn.Module:
     """`state` is in native shapes. A per-sample norm pools the axes from `first_axis` on."""
-    tensors = state.running_cov + state.weight + state.bias
+    tensors = state.running_mean + state.weight + state.bias
     like = torch.empty(0)
     if tensors:
         like = tensors[0].new_empty(0, dtype=torch.promote_types(tensors[0].dtype, torch.float32))

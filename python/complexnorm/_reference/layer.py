@@ -44,6 +44,8 @@ def forward(call: Call, saved: Tensor | None = None) -> tuple[Result, Moments | 
     spec, moments = call.spec, None
     arrangement = Arrangement(call.input, call.form, spec)
     x = arrangement.samples(call.input)
+    if x.dtype != arrangement.real and not may_overwrite(x):
+        x = x.to(arrangement.real)  # once, so that autograd rounds the sum of its gradients once
     if spec.batch_statistics or saved is None:
         if spec.batch_statistics:
             moments = moments_of(x, arrangement, spec)

@@ -1,6 +1,7 @@
 """Moves the running statistics towards a batch's."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.call import State, Update
@@ -25,9 +26,13 @@ def update(
     mean = unpack(state.running_mean, packings.running_mean)
     cov = unpack_matrix(state.running_cov, packings.running_cov)
     old = beside_float64(torch.cat([mean, cov.flatten(1)], 1)).double()
-    new = old.lerp(
-        torch.cat([batch_mean, batch_cov], 1), _share_of_batch(rule.momentum, state.counters)
+    goal, share = (
+        torch.cat([batch_mean, batch_cov], 1),
+        _share_of_batch(rule.momentum, state.counters),
     )
+    new = old.lerp(goal, share)
+    if mean.dtype == torch.float32:
+        new = _without_stalling(old, new, goal)
     largest = min(torch.finfo(mean.dtype).max, torch.finfo(cov.dtype).max)
     stored = new.abs().amax(1, keepdim=True) <= largest
     enough = samples >= 2
@@ -42,6 +47,15 @@ def update(
             counter.add_((stored.all().to(counter.device) | (counter > 0)) & enough)
         else:
             counter.add_(enough)
+
+
+def _without_stalling(old: Tensor, new: Tensor, goal: Tensor) -> Tensor:
+    """Move the mean by at least the last place of float32, as csrc/core/running.h explains."""
+    least = F.pad(old[:, :2].abs() * 2.0**-23, (0, 4))
+    step = new - old
+    return torch.where(
+        step.abs() < least, old + torch.minimum(least, (goal - old).abs()) * step.sign(), new
+    )
 
 
 def _share_of_batch(momentum: float | Tensor | None, counters: Tensors) -> float | Tensor:

@@ -57,6 +57,8 @@ class _Normalize(torch.autograd.Function):
             ctx.mark_dirty(*output)
         # The node holds tensors only as saved ones. Any other would form a cycle in place.
         ctx.save_for_backward(*sum(call.differentiable(), ()), statistics)
+        # These hold the count over all ranks, which saved-tensor hooks must not round.
+        ctx.synchronised_statistics = None if call.spec.process_group is None else statistics
         ctx.form, ctx.spec, ctx.counts = call.form, call.spec, list(map(len, call.differentiable()))
         return output  # type: ignore[no-any-return]
 
@@ -66,7 +68,8 @@ class _Normalize(torch.autograd.Function):
         inplace.check_unchanged(ctx.watches)
         input, weight, bias, slope = [tuple(islice(saved, count)) for count in ctx.counts]
         call = Call(input, ctx.form, ctx.spec, State(weight, bias, slope=slope))
-        backward = Backward(call, next(saved), arguments, ctx.needs, ctx.from_output)
+        statistics = next(saved) if ctx.spec.process_group is None else ctx.synchronised_statistics
+        backward = Backward(call, statistics, arguments, ctx.needs, ctx.from_output)
         gradients = iter(_gradients(backward, ctx.closed_form))
         slots = zip(ctx.needs, (arguments, weight, bias, slope), strict=True)
         return *[next(gradients) if need else None for need, each in slots for _ in each], None

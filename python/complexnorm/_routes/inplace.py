@@ -85,31 +85,44 @@ def can_be_one_node(call: Call) -> bool:
     is_view = any(base_of(part) is not part for part in call.input)
     if len(call.input) == 2 and is_view and any(call.needs()):
         return False  # an autograd Function can overwrite a view only if it is its one output
-    return all(map(is_ordinary, sum(call.state, ())))
+    has_memory = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ for x in call.input)
+    return has_memory and all(map(is_ordinary, sum(call.state, ())))
 
 
-def copy_for_backward(call: Call) -> Tensors:
+def moments_for_test(call: Call) -> Tensor | None:
+    """Return the input's moments, if the test of `can_work_from_output` needs them."""
+    _, needs_weight, _, _ = call.needs()
+    if not needs_weight or is_capturing(call.input[0]):
+        return None
+    with hidden_from_modes():
+        return ops.moments_of(call)
+
+
+def copy_for_backward(call: Call, moments: Tensor | None) -> Tensors:
     """Clone the input if backward needs it, and could not recover it from the output."""
     global _warned_of_copy
-    if not (any(call.needs()) and backward_reads_samples(call)) or can_work_from_output(call):
+    if not (any(call.needs()) and backward_reads_samples(call)) or can_work_from_output(
+        call, moments
+    ):
         return ()
     if not _warned_of_copy:
         _warned_of_copy = True
         warnings.warn(
-            "complexnorm: an in-place layer's weight or slope cannot be inverted accurately (it is "
-            "zero, nearly singular, small beside the bias, or a slope is not positive). While that "
-            "lasts the layer keeps a copy of its input: results are right, but no memory is saved.",
+            "complexnorm: an in-place layer cannot be inverted accurately: its weight is zero, "
+            "nearly singular or small beside the bias, a slope is not positive, or a channel is "
+            "nearly silent. While that lasts the layer keeps a copy of its input: results are "
+            "right, but no memory is saved.",
             stacklevel=2,
         )
     return tuple([part.detach().clone() for part in call.input])
 
 
-def can_work_from_output(call: Call) -> bool:
-    """Test the weight and the slope, which waits for a GPU."""
+def can_work_from_output(call: Call, moments: Tensor | None) -> bool:
+    """Test the weight, the slope and the size of the whitened samples, which waits for a GPU."""
     if is_capturing(call.input[0]):  # it cannot wait. There an unsafe channel gets NaN gradients.
         return True
     with hidden_from_modes():  # the answer changes no value, so they need not see the question
-        return ops.is_invertible(call)
+        return ops.is_invertible(call, moments)
 
 
 def check_unchanged(watches: list[Watch]) -> None:

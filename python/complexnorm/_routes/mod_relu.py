@@ -52,7 +52,9 @@ def run(input: Tensors, form: Form, bias: Tensor, by_angle: bool = False) -> Ten
     check_shape("bias", (bias,), [(1,), (channels_of(input, form),)], "the input's channels")
     check_beside("bias", bias, input[0].device)
     if _suits_kernels(input, bias):
-        return tuple(_FORWARD(list(input), bias, form.layout, form.channel_dim, by_angle))
+        return tuple(
+            ops.run_op(_FORWARD, list(input), bias, form.layout, form.channel_dim, by_angle)
+        )
     check_memory("bias", (bias,))
     return _by_reference(input, form, bias, by_angle)
 
@@ -86,7 +88,9 @@ class ModReLUFunction(torch.autograd.Function):
         ctx.form, ctx.by_angle = form, by_angle
         ctx.save_for_backward(bias, *input)
         with private.below_autograd():
-            return tuple(_FORWARD(list(input), bias, form.layout, form.channel_dim, by_angle))
+            return tuple(
+                ops.run_op(_FORWARD, list(input), bias, form.layout, form.channel_dim, by_angle)
+            )
 
     @staticmethod
     def backward(ctx: Any, *grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +102,9 @@ class ModReLUFunction(torch.autograd.Function):
         if torch.is_grad_enabled() or is_batched or not _suits_kernels(grad_output, bias):
             return None, None, *_by_autograd(ctx, grad_output, bias, *input)
         needs = any(needs_parts), needs_bias
-        found = _BACKWARD(list(grad_output), input, bias, *ctx.form[:2], ctx.by_angle, *needs)
+        found = ops.run_op(
+            _BACKWARD, list(grad_output), input, bias, *ctx.form[:2], ctx.by_angle, *needs
+        )
         grad_bias = found.pop() if needs_bias else None
         return None, None, grad_bias, *(found or [None] * len(input))
 

@@ -12,7 +12,7 @@ from .._core.torch_private import (
     has_tangent,
     is_exporting,
     is_jit_tracing,
-    is_recomputing,
+    is_repeat,
     is_traced,
     under_func_transform,
     under_mode,
@@ -68,13 +68,14 @@ def _in_place(call: Call) -> Result:
         output, statistics = run(inplace.out_of_place(call))
         return Result(inplace.deliver(call, output), statistics)
     inplace.check(call)
-    copy = inplace.copy_for_backward(call)
+    moments = inplace.moments_for_test(call)
+    copy = inplace.copy_for_backward(call, moments)
     if is_watched(sum(call.state, call.input)):
         with torch.no_grad():
             output, statistics = _updated(call, registered.forward(inplace.out_of_place(call)))
             inplace.deliver(call, output)
     else:
-        statistics = ops.forward(call).statistics
+        statistics = ops.forward(call, moments).statistics
         torch.autograd.graph.increment_version(call.input)
     return record(call, Result(call.input, statistics), ops.backward, copy)
 
@@ -105,7 +106,7 @@ def _by_reference(call: Call) -> Result:
     elif is_compiling() or under_mode() or isinstance(moments.samples, Tensor):
         # As one op, so that a forward and its repeat under a checkpoint look the same.
         ops.update(registered.UPDATE_BY_REFERENCE, *update)
-    elif not is_recomputing():
+    elif not is_repeat():
         with below_autograd():
             running.update(*update, moments.samples)
     return result

@@ -10,7 +10,7 @@ from .._core.packing import Packings
 from .._core.torch_private import (
     below_autograd,
     is_exporting,
-    is_recomputing,
+    is_repeat,
     process_group_named,
     under_torch_compile,
 )
@@ -51,7 +51,7 @@ def _normalize_with_autograd(*arguments: Any) -> list[Tensor]:
 
 
 def _update_by_reference(statistics: Tensor, *arguments: Any) -> None:
-    if is_recomputing():  # asked here, when the op runs, so that it holds for compiled code too
+    if is_repeat():  # asked here, when the op runs, so that it holds for compiled code too
         return
     mean, cov, counters, mean_packing, cov_packing, momentum, tensor, correction, eps = arguments
     update = Update(momentum if tensor is None else tensor, correction, eps)

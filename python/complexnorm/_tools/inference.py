@@ -62,7 +62,8 @@ def _check_nothing_is_lost(title: str, layer: Any) -> None:
 def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, ModReLU):
         plain = PlainModReLU(layer.bias, layer.channel_dim)
-        return InferenceNorm(Arithmetic(None, plain, layer.layout, layer.channel_dim), {})
+        interface = {"_channels": None if plain.is_shared else len(layer.bias)}
+        return InferenceNorm(Arithmetic(None, plain, layer.layout, layer.channel_dim), interface)
     if isinstance(layer, NativeNorm):
         return _of_native(layer)
     if isinstance(layer, DropIn):

@@ -10,7 +10,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._core.call import Form
 from .._core.checks import check_layout
-from .._core.input import check_input, check_ndim, check_parts, check_row
+from .._core.input import check_channels, check_input, check_ndim, check_parts, check_row
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
 from .._reference.mod_relu import along_axis, on_parts
 from ..compat._drop_ins.layers import on_halves_along
@@ -103,11 +103,16 @@ class Arithmetic(nn.Module):
     def _activate(self, y: Tensor) -> Tensor:
         if self.activation is None:
             return y
-        if hasattr(self.activation, "weight"):  # torch's PReLU takes only its own dtype
-            y = y.to(self.activation.weight.dtype)
-        dim = self.channel_dim
-        activated: Tensor = self.activation(y if dim == 1 else y.transpose(1, dim))
-        return activated if dim == 1 else activated.transpose(1, dim)
+        if not hasattr(self.activation, "num_parameters"):
+            activated: Tensor = self.activation(y)
+        else:  # torch's PReLU wants the channels on axis 1, and input of its own dtype
+            y, dim = y.to(self.activation.weight.dtype), self.channel_dim
+            activated = (
+                self.activation(y)
+                if dim == 1
+                else self.activation(y.transpose(1, dim)).transpose(1, dim)
+            )
+        return activated
 
 
 class InferenceNorm(nn.Module):
@@ -129,10 +134,8 @@ class InferenceNorm(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._form is None and len(args) + len(kwargs) == 2:
-            args, kwargs = (
-                ((*args, *[kwargs[name] for name in ("input", "imag")[len(args) :]]),),
-                {},
-            )
+            input, imag = bind(("input", "imag"), args, kwargs)
+            args, kwargs = (input if imag is None else (input, imag),), {}
         args = bind(self._arguments, args, kwargs)
         if self._form is None:
             return self._normalize(args[0])
@@ -157,7 +160,9 @@ class InferenceNorm(nn.Module):
         check_ndim(ndim, self._ndims)
         if self._row is not None:
             check_row(parts[0], layout, self._row)
-        elif self.arithmetic.whitening is not None:
+        elif self._channels is not None and ndim == 1 and self.arithmetic.whitening is None:
+            check_channels(parts, Form(layout, 0), self._channels)
+        elif self._channels is not None:
             check_input(input, Form(layout, self.arithmetic.channel_dim, self._channels))
 
     def __prepare_scriptable__(self) -> nn.Module:

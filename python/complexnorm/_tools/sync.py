@@ -8,7 +8,7 @@ from torch import nn
 from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
 from .._layers.batch_norm import UNSYNCHRONISED_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
-from ..compat._convert.converted import SYNC, Converted
+from ..compat._convert.converted import Converted
 from ..compat._drop_ins.children import CHILD_CLASSES, AnyRankBatchNorm, ChildBatchNorm
 from ..compat._drop_ins.layers import DropIn
 from ..compat._drop_ins.libraries import LIBRARIES
@@ -89,12 +89,8 @@ def set_sync(norm: nn.Module, handle: GroupHandle | None) -> None:
         for child in norm._norm.owners(norm):
             for member in child.modules():
                 _set_sync_of_real(member, handle)
-        return
-    name = SYNC if isinstance(norm, Converted) else "_sync"
-    if handle is None:
-        vars(norm).pop(name, None)
     else:
-        vars(norm)[name] = handle
+        vars(norm)["_sync"] = handle
 
 
 def _set_sync_of_real(module: nn.Module, handle: GroupHandle | None) -> None:

@@ -205,6 +205,8 @@ void launch(const UpdateJob& job, const Device&) {
 void launch(const InvertibilityJob& job, const Device&) {
   Footprint footprint(job.channels);
   footprint.add(job.parameters);
+  footprint.add_records(job.moments, Use::kInput, job.channels);
+  footprint.add(job.running, UpdateRule{}, Use::kInput);
   footprint.add(job.all_invertible, sizeof(bool), Use::kOutput);
   cuda::run(job, kStream);
   footprint.require_outputs_written();

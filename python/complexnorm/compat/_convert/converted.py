@@ -17,13 +17,13 @@ from ..._core.torch_private import is_stored, is_traced, under_func_transform
 from ..._layers.activation import activation_of, check_option
 from ..._layers.base import ComplexNorm
 from ..._layers.fx import find_proxy, record_call
+from ..._layers.running import PoolsOverBatch
 from .._drop_ins.library_norm import NO_OPTIONS, LibraryNorm, Options
 from .calls import Call, Signature, by_position, signature_of
 from .find import Finder, Match
 from .habits import HALF_DTYPES
 
-SYNC = "_complexnorm_sync"  # the attribute of a synchronised module
-_OPTIONS = ("activation", "inplace", "use_global_stats")
+_OPTIONS = ("activation", "inplace", "use_global_stats", "_sync")
 _OF_BOTH_PARTS = ("eps", "momentum")
 
 
@@ -60,13 +60,13 @@ class Conversion:
 
     def options(self, module: nn.Module) -> Options:
         own, ours = vars(module), self.ours
-        if SYNC not in own and ours.isdisjoint(own) and "activation" not in module._modules:
+        if ours.isdisjoint(own) and "activation" not in module._modules:
             return NO_OPTIONS
         return Options(
             activation=activation_of(module) if "activation" in ours else None,
             inplace="inplace" in ours and own.get("inplace", False),
             use_global_stats="use_global_stats" in ours and own.get("use_global_stats", False),
-            sync=own.get(SYNC),
+            sync=own.get("_sync") if "_sync" in ours else None,
         )
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -220,7 +220,8 @@ def _subclass_for(conversion: Conversion) -> Any:
     if norm.kind == "batch":
         resets["reset_running_stats"] = lambda self: norm.reset_running_stats(self)
     members.update({name: reset for name, reset in resets.items() if not hasattr(own_class, name)})
-    return type(own_class.__name__, (Converted, own_class, ComplexNorm), members)
+    pools = (PoolsOverBatch,) if norm.kind == "batch" and not norm.parts else ()
+    return type(own_class.__name__, (Converted, *pools, own_class, ComplexNorm), members)
 
 
 def unconverted(module: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.call import LAST
+from ..._core.collectives import GroupHandle
 from ..._core.containers import is_distributed
 from .calls import Call, Signature
 from .closed_world import Step
@@ -86,6 +87,10 @@ def _objection_to(module: nn.Module) -> str | None:
         return "it has no forward that is a plain method"
     if "parametrizations" in module._modules or any(map(is_distributed, tensors)):
         return "it is parametrised or sharded, which has to come after converting"
+    if hasattr(type(module), "_sync") or not isinstance(
+        vars(module).get("_sync"), GroupHandle | None
+    ):
+        return "it has an attribute _sync, a name that we need"
     if any(map(nn.parameter.is_lazy, tensors)):
         return "its parameters are not initialised yet"
     if any(isinstance(member, nn.SyncBatchNorm) for member in module.modules()):

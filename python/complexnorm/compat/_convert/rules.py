@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._core.call import COMPLEX_OR_PAIR, Form
 from ..._core.torch_private import under_forward_ad
+from ..._layers.activation import on_real_values
 from ..._layers.base import tensor_of
 from ..._routes import mod_relu
 from ..._routes.functional import complex_batch_norm, complex_group_norm, complex_rms_norm
@@ -80,14 +81,13 @@ def shipped_rules(module: nn.Module, steps: list[tuple[str, Step]]) -> Iterator[
 
 def _on_parts(step: Step, module: nn.Module, z: Tensor) -> Tensor:
     """Run the forward's own activation once on the real view, in place of once on each part."""
-    order = None
-    if not z.is_contiguous():  # backward through the real view is fast only in the order of memory
-        order = sorted(range(z.ndim), key=z.stride, reverse=True)
-        z = z.permute(order)
-    y = step.function(torch.view_as_real(z.resolve_conj()), *step.args, **step.kwargs)
-    # The model may write to the result, so it must not be the tensor that backward reads.
-    y = torch.view_as_complex(y.clone() if hasattr(y.grad_fn, "_raw_saved_result") else y)
-    y = y if order is None else y.movedim(list(range(z.ndim)), order)
+
+    def activate(x: Tensor) -> Tensor:
+        y: Tensor = step.function(x, *step.args, **step.kwargs)
+        # The model may write to the result, so it must not be the tensor that backward reads.
+        return y.clone() if hasattr(y.grad_fn, "_raw_saved_result") else y
+
+    y = on_real_values(activate, z)
     # torch forbids later writes to a view that was made under no_grad.
     return y if torch.is_grad_enabled() or under_forward_ad() else y.detach()
 

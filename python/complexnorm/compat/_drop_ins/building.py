@@ -10,7 +10,7 @@ from ..._layers.base import check_dtype, real_dtype, statistics_dtype
 from .children import ChildBatchNorm
 from .constructors import Configuration
 from .formats import PARAMETERS, Field, Role
-from .layers import DropIn
+from .layers import DropIn, WhiteningDropIn
 from .libraries import LIBRARIES, Library
 from .two_norms import SplitDropIn
 
@@ -48,7 +48,7 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
         for child in library.children:
             layer.add_module(child, _real_norm(library, configuration))
     else:
-        layer = DropIn(name, settings)
+        layer = (WhiteningDropIn if library.kind == "batch" else DropIn)(name, settings)
         _set_up(layer, library, configuration)
     layer.reset_parameters()
     return layer

@@ -1,5 +1,6 @@
 """The two real batch norms inside a split drop-in."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 
 from ..._core.call import COMPLEX_OR_PAIR, SPLIT, Form, State, present
 from ..._core.collectives import GroupHandle
-from ..._core.torch_private import RealBatchNorm
+from ..._core.torch_private import RealBatchNorm, constant_when_compiled
 from ..._layers.base import widen_statistics
-from ..._layers.running import batch_norm_spec
+from ..._layers.running import batch_norm_spec, refuse_opacus
 from ..._routes.normalize import normalize
 from .formats import PER_PART
 
@@ -31,6 +32,10 @@ class ChildBatchNorm(AnyRankBatchNorm):
     """
 
     _sync: GroupHandle | None = None
+
+    def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        refuse_opacus(hook)
+        return super().register_forward_hook(hook, **options)
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
@@ -111,11 +116,10 @@ def is_as_in_torch(kind: type) -> bool:
     if issubclass(kind, ChildBatchNorm) and kind.forward is not _CHILD_FORWARD:
         return False
     source, name = _SOURCES.get(kind, (RealBatchNorm, "batch_norm"))
-    return (
-        _home_of(source.forward).startswith("torch.nn.")
-        and _home_of(getattr(F, name)) == F.__name__
-    )
+    return _are_from_torch(source.forward, getattr(F, name))
 
 
-def _home_of(function: Any) -> str:
-    return getattr(function, "__globals__", {}).get("__name__", "")  # type: ignore[no-any-return]
+@constant_when_compiled
+def _are_from_torch(forward: Any, function: Any) -> bool:
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    return home.startswith("torch.nn.") and getattr(function, "__globals__", None) is F.__dict__

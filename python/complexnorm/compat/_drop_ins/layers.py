@@ -12,7 +12,7 @@ from ..._core.input import Input
 from ..._layers.activation import Activation, activation_of, check_option
 from ..._layers.base import ComplexNorm
 from ..._layers.fx import find_proxy, record_call
-from ..._layers.running import mend_loaded_statistics
+from ..._layers.running import PoolsOverBatch, mend_loaded_statistics
 from .formats import Names
 from .libraries import LIBRARIES
 from .library_norm import NO_OPTIONS, LibraryNorm, Options
@@ -122,6 +122,10 @@ class DropIn(ComplexNorm):
         names += [name for name in (*library.options, "inplace") if name in vars(self)]
         settings = [f"{name}={getattr(self, name)!r}" for name in names]
         return ", ".join([repr(self._library), *sizes, *settings])
+
+
+class WhiteningDropIn(PoolsOverBatch, DropIn):
+    """Stands in for a batch norm that is not made of two real ones."""
 
 
 def on_halves_along(axis: int, normalize: Any, inplace: bool, input: Any) -> Any:

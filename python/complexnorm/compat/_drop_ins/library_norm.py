@@ -143,7 +143,7 @@ class LibraryNorm:
             native = value.expand(math.prod(self.shape), *entries)
             sources = pack(native, self.library.state.fields[role].packing, stored)
         for target, source in zip(stored, sources, strict=True):
-            assign(target, source.reshape(target.shape))
+            assign(target, source.reshape(target.shape) if target.numel() else source)
         return stored
 
 
