@@ -109,10 +109,11 @@ CN_INLINE T length(const T& a, const T& b) {
 }
 
 // The size of the whitened samples, up to 1, given the second moment of the centred ones. It is far
-// below 1 where the variance is below eps, or running statistics are much wider than the data.
+// below 1 where the variance is below eps, or running statistics are much wider than the data. This
+// takes their mean square, which errs on the safe side.
 template <class T>
 CN_INLINE T white_size(const Mat2<T>& whitening, const Mat2<T>& moment) {
-  T size = square_root(trace(whitening * moment * whitening)) * 2;
+  T size = trace(whitening * moment * whitening) * 4;
   return at_least(select(size < T(1), size, T(1)), T(0x1p-60));
 }
 

@@ -76,7 +76,7 @@ def _set_state(module: Any, state: dict[str, Any]) -> None:
     for name in ("_fusion", "_recomputes", "_converted"):
         own.pop(name, None)
     if isinstance(module, ComplexBatchNorm):
-        module._widen_statistics()
+        module._widen_covariance()
     if isinstance(module, layers.DropIn):
         if not hasattr(module, "activation"):  # a default on the class would hide a child module
             own["activation"] = None

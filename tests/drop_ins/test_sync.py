@@ -56,6 +56,12 @@ def converted_layers_can_be_synchronised():
         assert_pools_statistics(pickle.loads(pickle.dumps(layer)), whole, name)
 
 
+def revert_sync_as_lightning_does(layer):
+    for name, child in layer.named_children():
+        assert isinstance(child, nn.SyncBatchNorm)
+        layer.add_module(name, nn.BatchNorm2d(1))
+
+
 def torchs_converter_synchronises_whitening_layers():
     for name in ("se_dcunet", "complexpytorch", "speechbrain"):
         for build in (drop_in, lambda name: cn.convert(original(name), strict=True)):
@@ -68,9 +74,7 @@ def torchs_converter_synchronises_whitening_layers():
     )
     share, whole = z.chunk(2)[dist.get_rank()], cn.ComplexBatchNorm2d(3)
     assert_matches(native(share), whole(z).chunk(2)[dist.get_rank()])
-    for key, child in native.named_children():  # as Lightning reverts
-        assert isinstance(child, nn.SyncBatchNorm)
-        native.add_module(key, nn.BatchNorm2d(1))
+    revert_sync_as_lightning_does(native)
     assert_matches(native(share), whole(share))
 
 

@@ -53,9 +53,10 @@ def test_the_hooks_of_opacus_are_refused_by_batch_norms_alone():
             norm.register_forward_hook(hook)
 
 
-def test_torchs_sync_converter_leaves_no_trace_in_the_modules_or_the_state():
+def test_torchs_converter_leaves_no_trace_in_the_modules_or_the_state():
     norm = cn.ComplexBatchNorm(4)
     assert nn.SyncBatchNorm.convert_sync_batchnorm(norm) is norm
     assert list(norm.modules()) == [norm]
+    assert not list(norm.named_children())
     assert list(norm.state_dict()) == list(cn.ComplexBatchNorm(4).state_dict())
     assert torch.equal(norm(Z), cn.ComplexBatchNorm(4)(Z))

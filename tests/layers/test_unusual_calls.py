@@ -68,13 +68,13 @@ def test_nothing_is_recorded_under_enable_grad_within_inference_mode(name, devic
 
 
 @pytest.mark.filterwarnings("ignore:complexnorm. an in-place layer")
-@pytest.mark.parametrize("frozen", [False, True])
-def test_in_place_the_weights_gradient_is_right_on_quiet_data(frozen, device):
+@pytest.mark.parametrize(("frozen", "scale"), [(False, 1e-5), (False, 1e-4), (True, 1e-2)])
+def test_in_place_the_weights_gradient_is_right_on_quiet_data(frozen, scale, device):
     x, g = torch.randn(2, 8, 4, 300, device=device).bfloat16()
     layer = cn.ComplexBatchNorm(2, layout="halves", device=device, use_global_stats=frozen)
     nn.init.constant_(layer.bias, 0.5)
     exact = copy.deepcopy(layer).double()
-    layer.inplace, x = True, 1e-5 * x
+    layer.inplace, x = True, scale * x
     (expected,) = torch.autograd.grad(exact(x.double()), exact.weight, g.double())
     assert relative_error(torch.autograd.grad(layer(x), layer.weight, g)[0], expected) < 1e-5
 
@@ -122,3 +122,19 @@ def test_plain_copies_check_and_take_what_their_layers_do():
 
 def test_a_layers_source_can_be_shown():
     assert inspect.getsource(cn.ComplexBatchNorm2d).startswith("class ComplexBatchNorm2d")
+
+
+def test_a_wrapped_prelu_is_refused_where_it_would_take_another_axis():
+    norm = cn.ComplexBatchNorm(4, channel_dim=-1, activation=nn.Sequential(nn.PReLU(4)))
+    with pytest.raises(ValueError, match="must be the activation itself"):
+        norm(oracle.sample((4, 4, 4)))
+
+
+def test_functional_call_updates_float32_statistics_where_they_lie():
+    norm, z = cn.ComplexBatchNorm(2), oracle.sample((8, 2))
+    given = {"running_cov": norm.running_cov.float()}
+    kept = given["running_cov"]
+    torch.func.functional_call(norm, given, (z,))
+    twin = cn.ComplexBatchNorm(2)
+    twin(z)
+    torch.testing.assert_close(kept, twin.running_cov.float())

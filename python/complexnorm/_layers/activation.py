@@ -130,23 +130,34 @@ def call_activation(activation: Callable[..., Any], input: Input, form: Form) ->
         return _call_mod_relu(activation, output, form)
     if _runs_one_of(_UNIFORM, activation):
         return tuple([on_real_values(activation, tensor) for tensor in output])
-    re, im = split_parts(output, form)
-    x, axis = (re, im), form.channel_dim
-    # torch's PReLU wants the channels on axis 1, and input of its own dtype.
-    if isinstance(activation, nn.PReLU):
-        x = tuple([part.movedim(axis, 1).to(activation.weight.dtype) for part in x])  # type: ignore[assignment]
-    batch_axis = int(axis == 0 and not isinstance(activation, nn.PReLU))
-    joined = torch.cat(x, batch_axis)
-    y = activation(joined)
-    if y.shape != joined.shape:
-        raise ValueError(
-            f"activation must keep the shape {tuple(joined.shape)}, got {tuple(y.shape)}"
+    parts, axis = split_parts(output, form), form.channel_dim
+    if isinstance(activation, nn.PReLU):  # which wants the channels on axis 1, and its own dtype
+        moved = [part.movedim(axis, 1).to(activation.weight.dtype) for part in parts]
+        re, im = [y.movedim(1, axis) for y in _on_joined(activation, moved, batch_axis=0)]
+    elif axis != 1 and _holds_slopes_per_channel(activation):
+        raise ValueError("with channel_dim other than 1, a PReLU must be the activation itself")
+    else:
+        re, im = _on_joined(activation, list(parts), batch_axis=int(axis == 0))
+    if is_traced():
+        return join_parts(
+            (re.to(parts[0].dtype).clone(), im.to(parts[0].dtype).clone()), output, form
         )
-    y_re, y_im = y.tensor_split(2, batch_axis)
-    if isinstance(activation, nn.PReLU):
-        y_re, y_im = y_re.movedim(1, axis), y_im.movedim(1, axis)
-    parts = torch.empty_like(re).copy_(y_re), torch.empty_like(im).copy_(y_im)
-    return join_parts(parts, output, form)
+    pair = torch.empty_like(parts[0]).copy_(re), torch.empty_like(parts[1]).copy_(im)
+    return join_parts(pair, output, form)
+
+
+def _holds_slopes_per_channel(activation: Any) -> bool:
+    members = activation.modules() if isinstance(activation, nn.Module) else ()
+    return any(isinstance(each, nn.PReLU) and each.num_parameters > 1 for each in members)
+
+
+def _on_joined(activation: Callable[..., Any], parts: list[Tensor], batch_axis: int) -> Tensors:
+    x = torch.cat(parts, batch_axis)
+    y: Tensor = activation(x)
+    if y.shape != x.shape:
+        raise ValueError(f"activation must keep the shape {tuple(x.shape)}, got {tuple(y.shape)}")
+    size = parts[0].shape[batch_axis]
+    return y.narrow(batch_axis, 0, size), y.narrow(batch_axis, size, size)
 
 
 def on_real_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

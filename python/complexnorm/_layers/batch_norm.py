@@ -124,7 +124,7 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
     def _describe(self) -> tuple[Spec, State]:
         frozen = self.use_global_stats
         if self.training and not frozen:
-            self._widen_statistics()
+            widen_statistics(self)
         try:
             p, b = self._parameters, self._buffers
             weight, bias, mean, cov = p["weight"], p["bias"], b["running_mean"], b["running_cov"]
@@ -142,21 +142,13 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         mend_loaded_statistics(self)
-        self._widen_statistics()
+        self._widen_covariance()
 
-    def _widen_statistics(self) -> None:
-        """Undo a narrowing that got round `_apply`, as by a checkpoint, an assignment or FSDP."""
-        mean, cov = self._buffers.get("running_mean"), self._buffers.get("running_cov")
-        if (
-            cov is None
-            or mean is None
-            or (cov.dtype is torch.float64 and mean.dtype is torch.float32)
-        ):
-            return
-        widen_statistics(self)
-        if cov.dtype != (dtype := _covariance_dtype(cov.device)):
+    def _widen_covariance(self) -> None:
+        """Undo what a checkpoint or a pickle in float32 has assigned."""
+        if (cov := self._buffers.get("running_cov")) is not None:
             with torch.inference_mode(False):  # or it could never be loaded into again
-                self._buffers["running_cov"] = cov.to(dtype)
+                self._buffers["running_cov"] = cov.to(_covariance_dtype(cov.device))
 
     def _apply(self, fn: Cast, recurse: bool = True) -> Any:
         """Let `running_cov` follow the device, and not the dtype."""

@@ -1,6 +1,8 @@
 """What all batch norms do about their running statistics, be they native, drop-in or converted."""
 
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,38 +23,28 @@ _DECOY = "_decoy_for_sync_converters"
 class PoolsOverBatch:
     """Is mixed into the batch norms that have no real norm inside, for tools that look for those.
 
-    The sync converters of torch, Lightning, timm and others go through `named_children()`, and hand
-    back a SyncBatchNorm for each real batch norm. So that method also yields a decoy, which is
+    The sync converters of torch, Lightning, timm and mmengine go through `named_children()`, and
+    hand back a SyncBatchNorm for each real batch norm. So they are shown a decoy, which is
     registered nowhere. What comes back in its place turns synchronising on or off.
     """
 
-    __jit_unused_properties__ = (_DECOY,)
     _sync: GroupHandle | None = None
 
-    @property
-    def _decoy_for_sync_converters(self) -> nn.Module:
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        children: Iterator[tuple[str, nn.Module]] = super().named_children()  # type: ignore[misc]
+        # Any other caller would take the decoy for a child, or this layer for a container.
+        if torch.compiler.is_compiling() or not _is_sync_converter(sys._getframe(1)):
+            return children
         kind = RealBatchNorm if self._sync is None else nn.SyncBatchNorm
-        decoy = kind(1, affine=False, track_running_stats=False)
-        vars(decoy)["_is_decoy"] = True
-        return decoy.train(self.training)  # type: ignore[attr-defined]
-
-    def named_children(self: Any) -> Iterator[tuple[str, nn.Module]]:
-        yield from self._real_children()
-        yield _DECOY, self._decoy_for_sync_converters
-
-    def children(self: Any) -> Iterator[nn.Module]:
-        return (child for _, child in self._real_children())
-
-    def _real_children(self) -> Iterator[tuple[str, nn.Module]]:
-        # A tool that writes to `_modules` itself may have registered the decoy.
-        return (item for item in super().named_children() if item[0] != _DECOY)  # type: ignore[misc]
+        return iter([*children, (_DECOY, kind(1, affine=False, track_running_stats=False))])
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if name != _DECOY:
             super().add_module(name, module)  # type: ignore[misc]
-        elif isinstance(module, RealBatchNorm) and not hasattr(module, "_is_decoy"):
-            is_on = isinstance(module, nn.SyncBatchNorm)
-            self._sync = GroupHandle(module.process_group) if is_on else None  # type: ignore[arg-type]
+        elif not isinstance(module, nn.SyncBatchNorm):
+            self._sync = None
+        elif self._sync is None or module.process_group is not None:
+            self._sync = GroupHandle(module.process_group)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == _DECOY:
@@ -63,6 +55,11 @@ class PoolsOverBatch:
     def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
         refuse_opacus(hook)
         return super().register_forward_hook(hook, **options)  # type: ignore[misc]
+
+
+def _is_sync_converter(caller: FrameType) -> bool:
+    is_lightnings = caller.f_globals.get("__name__", "").endswith(".layer_sync")
+    return is_lightnings or "sync" in caller.f_code.co_name.lower().replace("async", "")
 
 
 def refuse_opacus(hook: Callable[..., Any]) -> None:
