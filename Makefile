@@ -10,7 +10,7 @@ RUN := $(VENV)/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: build demo demo-mri test test-without-unit test-integration test-slow test-tools
+.PHONY: build demo demo-mri test test-integration test-slow test-coverage
 .PHONY: bench bench-sweep lint format clean
 
 # torch has ninja print every command whole. This leaves a file's name of each, unless V=1. ninja
@@ -31,27 +31,41 @@ demo: build $(VENV)/.extra-examples
 demo-mri: build $(VENV)/.extra-examples
 	$(RUN) examples/mri.py $(ARGS)
 
-test test-integration test-slow test-tools: build $(VENV)/.extra-examples $(VENV)/.extra-test
+test test-integration test-slow: build $(VENV)/.extra-examples $(VENV)/.extra-test
+
+# FAST_PATH=0 tests what a user gets who has a wheel from another torch, and no compiler.
+ifeq ($(FAST_PATH),0)
+export _COMPLEXNORM_WITHOUT_FAST_PATH := 1
+override ARGS += --ignore tests/dispatch/test_fast_path.py
+endif
 
 test:
 	$(call IN_PARALLEL,$(RUN)) -m "not integration and not slow" $(ARGS)
-
-# What a user gets who has a wheel from another torch, and no compiler.
-test-without-unit:
-	_COMPLEXNORM_WITHOUT_UNIT=1 $(MAKE) --no-print-directory test \
-		ARGS="--ignore tests/routes/test_unit.py $(ARGS)"
 
 # By file, so that only one worker builds the wheel.
 test-integration:
 	$(call IN_PARALLEL,$(RUN)) --dist loadfile -m "integration and not slow" $(ARGS)
 
-TOOLS := tests/benchmarks tests/examples tests/gpu_check
+# Here and in tests/*/*.mk, PART chooses another part than the default one.
+SLOW_tools := tests/benchmarks tests/examples tests/gpu_check
+SLOW_layers := $(addprefix --ignore ,$(SLOW_tools) tests/install)
 
 test-slow:
-	$(call IN_PARALLEL,$(RUN)) -m slow $(addprefix --ignore ,$(TOOLS) tests/install) $(ARGS)
+	$(call IN_PARALLEL,$(RUN)) -m slow \
+		$(or $(SLOW_$(or $(PART),layers)),$(error PART must be layers or tools)) $(ARGS)
 
-test-tools:
-	$(call IN_PARALLEL,$(RUN)) -m slow $(TOOLS) $(ARGS)
+# The tests of `test` and `test-integration`, in a copy of the checkout with counting binaries.
+COVERED := build/coverage
+IN_COVERED = cd $(COVERED) && PYTHONPATH=$$PWD/python
+
+test-coverage: $(VENV)/.extra-examples $(VENV)/.extra-test $(VENV)/.extra-coverage
+	mkdir -p $(COVERED) && find $(COVERED) -name '*.gcda' -delete
+	git ls-files --cached --others --exclude-standard | tar -cT - | tar -xC $(COVERED)
+	$(IN_COVERED) CFLAGS=--coverage CXXFLAGS=--coverage LDFLAGS=--coverage COMPLEXNORM_CUDA=0 \
+		python setup.py --quiet build_ext --inplace | $(PROGRESS)
+	$(IN_COVERED) $(call IN_PARALLEL,python) --dist loadfile --cov $(ARGS)
+	$(IN_COVERED) gcovr --filter csrc/cpu --filter csrc/binding --merge-lines --fail-under-line 90 \
+		--gcov-ignore-parse-errors all
 
 bench: build $(VENV)/.extra-examples $(VENV)/.extra-test
 	$(RUN) -m benchmarks $(ARGS)

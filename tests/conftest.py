@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._kernels import loader
-from complexnorm._routes import inplace
+from complexnorm._backends import loader
+from complexnorm._dispatch import inplace
 from tests.support import selection
 
-collect_ignore = ["cuda", "windows"]  # those tests need builds of their own: see their .mk files
+collect_ignore = ["cuda", "install/test_windows.py"]  # they need builds of their own
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -70,7 +70,7 @@ def isa(request, device, set_threads):
 def reference(monkeypatch):
     """Routes every call as on a device without kernels."""
     monkeypatch.setattr(loader, "_binaries", {"cpu": None, "cuda": None})
-    monkeypatch.setattr(loader, "unit", lambda *call: None)
+    monkeypatch.setattr(loader, "fast_path", lambda *call: None)
 
 
 @pytest.fixture(params=["kernels", "reference"])

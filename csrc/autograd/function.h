@@ -52,6 +52,13 @@ inline Plan from_text(const std::string& text) {
   return bit_cast<Plan>(bytes);
 }
 
+// The functions that Python passes in at load. They are never released, since the interpreter may
+// be gone by then.
+struct PythonFunctions {
+  py::handle is_repeat, under_mode, backward;
+};
+inline PythonFunctions python;
+
 // A forward that has run.
 struct Outcome {
   Plan plan;
@@ -112,8 +119,7 @@ inline variable_list backward_by_python(const Backward& b) {
     const auto values = bit_cast<std::array<int64_t, sizeof(codes) / sizeof(int64_t)>>(codes);
     const py::tuple operands =
         py::make_tuple(b.saved[kInput].vec(), state, values, b.plan.eps, b.plan.slope());
-    return py::module_::import("complexnorm._routes.autograd")
-        .attr("backward_for_unit")(operands, b.statistics, b.grad_output.vec(), b.needs)
+    return python.backward(operands, b.statistics, b.grad_output.vec(), b.needs)
         .cast<variable_list>();
   } catch (py::error_already_set& error) {
     // Only this kind of exception keeps its Python type on the way through autograd's engine.

@@ -40,7 +40,7 @@ inline bool holds(py::handle tuple, int64_t value) {
   return std::any_of(items.begin(), items.end(), [&](auto item) { return integer(item) == value; });
 }
 
-// Each function below returns false for what the unit does not serve.
+// Each function below returns false for what the fast path does not serve.
 
 inline bool read_tensor(py::handle object, Borrowed& group) {
   if (!THPVariable_CheckExact(object.ptr()) || group.size() == 3) return false;

@@ -1,4 +1,4 @@
-// The integers among a call's settings, as the private ops and the autograd unit pass them on.
+// The integers among a call's settings, as the private ops and the fast path pass them on.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace complexnorm::binding {
 
-// `arguments_of` in python/complexnorm/_kernels/ops.py lists them in this order.
+// `Codes` in python/complexnorm/_backends/ops.py lists them in this order.
 struct Codes {
   int64_t layout, channel_dim, pooling, set_channels, statistic, correction, batch_statistics;
   std::array<int64_t, 4> packings;

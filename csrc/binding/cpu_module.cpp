@@ -13,7 +13,7 @@ using namespace complexnorm;
 STABLE_TORCH_LIBRARY_IMPL(complexnorm, CPU, m) { binding::implement_private_ops(m); }
 
 PYBIND11_MODULE(_cpu, m, py::mod_gil_not_used()) {
-  m.attr("entry_points") = binding::entry_points();
+  binding::define_shared_attributes(m);
 
   m.def("isa", [] { return cpu::current_isa().name; });
   m.def("limit_isa", [](const std::string& name) { cpu::set_isa(cpu::isa_at_most(name)); });

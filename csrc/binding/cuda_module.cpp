@@ -13,7 +13,7 @@ using namespace complexnorm;
 STABLE_TORCH_LIBRARY_IMPL(complexnorm, CUDA, m) { binding::implement_private_ops(m); }
 
 PYBIND11_MODULE(_cuda, m, py::mod_gil_not_used()) {
-  m.attr("entry_points") = binding::entry_points();
+  binding::define_shared_attributes(m);
 
   py::list architectures;
   for (const int number : cuda::architectures())

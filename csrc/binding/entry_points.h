@@ -1,4 +1,4 @@
-// What each binary hands to the autograd unit, in a Python capsule.
+// What each binary hands to the fast path, in a Python capsule.
 #pragma once
 
 #include "binding/calls.h"

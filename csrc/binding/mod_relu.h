@@ -1,4 +1,4 @@
-// The kernels of the two ops that python/complexnorm/_routes/mod_relu.py declares.
+// The kernels of the two ops that python/complexnorm/_dispatch/mod_relu.py declares.
 #pragma once
 
 #include "binding/operands.h"

@@ -1,4 +1,4 @@
-// The kernels of the ops that python/complexnorm/_kernels/ops.py declares.
+// The kernels of the ops that python/complexnorm/_backends/ops.py declares.
 #include "binding/private_ops.h"
 
 #include <cstring>
@@ -77,12 +77,11 @@ void test_invertibility_op(const Operands& operands, torch::headeronly::ScalarTy
 
 // Whether activation checkpointing is repeating this forward. Only Python can tell, and a compiled
 // graph has to ask each time that it runs.
+py::handle is_repeat_in_python;  // never released, since the interpreter may be gone by then
+
 bool is_repeat() {
   const py::gil_scoped_acquire gil;
-  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> ask;
-  ask.call_once_and_store_result(
-      [] { return py::module_::import("complexnorm._core.torch_private").attr("is_repeat"); });
-  return ask.get_stored()().cast<bool>();
+  return is_repeat_in_python().cast<bool>();
 }
 
 UpdateCall update_call(const List& running_mean, const List& running_cov, const List& counters,
@@ -173,9 +172,11 @@ void implement_private_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("_update", TORCH_BOX(&Updating<>::update));
 }
 
-py::capsule entry_points() {
+void define_shared_attributes(py::module_& module) {
   static constexpr EntryPoints kEntryPoints{statistics_shape, forward, backward};
-  return py::capsule(&kEntryPoints, EntryPoints::kVersion);
+  module.attr("entry_points") = py::capsule(&kEntryPoints, EntryPoints::kVersion);
+  module.def("use_python",
+             [](py::function is_repeat) { is_repeat_in_python = is_repeat.release(); });
 }
 
 }  // namespace complexnorm::binding

@@ -8,7 +8,7 @@ namespace complexnorm::binding {
 // For the body of STABLE_TORCH_LIBRARY_IMPL.
 void implement_private_ops(torch::stable::detail::StableLibrary& library);
 
-// The capsule of entry_points.h.
-pybind11::capsule entry_points();
+// What the CPU's and the CUDA binary's Python modules both have.
+void define_shared_attributes(pybind11::module_& module);
 
 }  // namespace complexnorm::binding

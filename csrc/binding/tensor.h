@@ -1,5 +1,5 @@
 // A description of a tensor that someone else owns. Calls arrive through torch's dispatcher or
-// from the autograd unit, and both are turned into these, so that every check is written once.
+// from the fast path, and both are turned into these, so that every check is written once.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ namespace complexnorm::binding {
                               ", but got " + found);
 }
 
-// Visible, so that the autograd unit can catch it.
+// Visible, so that the fast path can catch it.
 struct [[gnu::visibility("default")]] OutOfMemory : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -1,8 +1,13 @@
 """Complex batch, group, instance, layer and RMS norm for PyTorch, on CPU and CUDA kernels."""
 
-from . import _pickles, compat, ops, scratch  # noqa: F401
-from ._kernels import loader as _loader
-from ._kernels.info import build_info
+from . import (
+    _pickles,  # noqa: F401
+    compat,
+    ops,
+    scratch,
+)
+from ._backends import loader as _loader
+from ._backends.loader import build_info
 from ._layers.base import ComplexNorm
 from ._layers.batch_norm import (
     ComplexBatchNorm,
@@ -25,6 +30,7 @@ from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
 from .compat._convert.conversion import convert
 
+__version__ = _loader.VERSION
 __all__ = [
     "ComplexBatchNorm",
     "ComplexBatchNorm1d",

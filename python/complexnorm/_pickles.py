@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from ._backends.reference import inference
 from ._core.collectives import GroupHandle
 from ._layers.batch_norm import ComplexBatchNorm
 from ._layers.native import NativeNorm
-from ._reference import inference
 from ._tools import inference_layers, sync
 from .compat._convert import converted
-from .compat._drop_ins import children, layers, two_norms
+from .compat._drop_ins import layers, two_norms
 
 
 class ConvertedBatchNorm(layers.WhiteningDropIn):
@@ -38,15 +38,15 @@ def new_plain(kind: type) -> Any:
 # New pickles hold these names.
 _CURRENT: dict[str, Any] = {
     "_collectives.GroupHandle": GroupHandle,
-    "_sync_conversion.AnyRankBatchNorm": children.AnyRankBatchNorm,
+    "_sync_conversion.AnyRankBatchNorm": two_norms.AnyRankBatchNorm,
     "compat._DropIn": layers.WhiteningDropIn,
     "compat._GroupNormDropIn": layers.DropIn,
     "compat._ConvertedBatchNorm": ConvertedBatchNorm,
     "compat._SplitDropIn": two_norms.SplitDropIn,
-    "compat._Part": children.ChildBatchNorm,
-    "compat._ChildBatchNorm1d": children.ChildBatchNorm1d,
-    "compat._ChildBatchNorm2d": children.ChildBatchNorm2d,
-    "compat._ChildBatchNorm3d": children.ChildBatchNorm3d,
+    "compat._Part": two_norms.ChildBatchNorm,
+    "compat._ChildBatchNorm1d": two_norms.ChildBatchNorm1d,
+    "compat._ChildBatchNorm2d": two_norms.ChildBatchNorm2d,
+    "compat._ChildBatchNorm3d": two_norms.ChildBatchNorm3d,
     "compat._InferenceNorm": inference_layers.InferenceNorm,
     "compat._InferenceArithmetic": inference_layers.Arithmetic,
     "compat._InferenceWhitening": inference.Whitening,

@@ -80,9 +80,8 @@ SCHEMAS = [
 
 
 def public_signatures(module, prefix=""):
-    for name, value in vars(module).items():
-        if name.startswith("_"):
-            continue
+    for name in module.__all__:
+        value = getattr(module, name)
         if inspect.ismodule(value):
             yield from public_signatures(value, f"{prefix}{name}.")
         else:

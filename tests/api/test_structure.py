@@ -1,14 +1,16 @@
-"""Each folder of the package imports only from those below it, in the order that the docs give."""
+"""Each folder of the package imports only from those below it in FOLDERS."""
 
 import ast
 import importlib.util
-import re
 from pathlib import Path
 
 import pytest
 
+import complexnorm as cn
+
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "python/complexnorm"
+FOLDERS = ["_tools", "compat", "_layers", "_dispatch", "_backends", "_core", "_build"]
 
 
 def our_imports(source, folder):
@@ -39,13 +41,23 @@ def test_every_spelling_of_an_import_is_seen(source):
 
 
 def test_folders_import_only_from_those_listed_below_them():
-    listed = re.findall(
-        r"^\| `(_\w+|compat)/` \|", (ROOT / "docs/contributing.md").read_text(), re.M
-    )
-    assert sorted(listed) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
-    for place, folder in enumerate(listed):
+    assert sorted(FOLDERS) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
+    for place, folder in enumerate(FOLDERS):
         for file in (PACKAGE / folder).rglob("*.py"):
             package = ".".join(file.parent.relative_to(PACKAGE).parts)
             # A native layer words the error for another library's checkpoint.
-            allowed = {*listed[place:], *["compat"] * (file.name == "native.py")}
+            allowed = {*FOLDERS[place:]}
+            allowed |= {"compat"} if file.name == "native.py" else set()
+            allowed |= {"ops"} if folder == "compat" else set()  # which needs only _dispatch
             assert our_imports(file.read_text(), package) <= allowed, file
+
+
+def depth(kind):
+    ours = [base for base in kind.__bases__ if base.__module__.startswith("complexnorm")]
+    return 1 + max(map(depth, ours), default=0)
+
+
+def test_no_layer_is_more_than_four_of_our_classes_deep():
+    layers = [kind for kind in vars(cn).values() if isinstance(kind, type)]
+    layers += [type(cn.compat.drop_in(name, 4)) for name in ("dccrn", "frcrn")]
+    assert max(map(depth, layers)) == 4

@@ -1,5 +1,7 @@
 # The C++ tests. Each configuration keeps a folder under build/cpp, so later runs are incremental.
-.PHONY: test-cpp test-portability test-clang test-aarch64 test-consumer test-without-avx
+.PHONY: test-cpp cpp-sanitized cpp-portability cpp-clang cpp-aarch64 cpp-consumer cpp-without-avx
+
+test-cpp: cpp-$(or $(PART),sanitized)
 
 CPP_BUILD := build/cpp
 CPP_JOBS = $(or $(MAX_JOBS),$(shell getconf _NPROCESSORS_ONLN))
@@ -20,19 +22,19 @@ endef
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(CPP_JOBS) --test-dir
 
 # Unoptimised: with sanitizers, even -Og takes GCC more than twice as long to compile the kernels.
-test-cpp: $(VENV)/.torch-$(TORCH)
+cpp-sanitized: $(VENV)/.torch-$(TORCH)
 	$(call cmake_build,sanitized,.,-DCMAKE_PREFIX_PATH="$(TORCH_PREFIX)" \
 		-DCOMPLEXNORM_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1)
 	ASAN_OPTIONS=detect_leaks=1 UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) $(CPP_BUILD)/sanitized
 
-test-portability: test-clang test-aarch64 test-consumer test-without-avx
+cpp-portability: cpp-clang cpp-aarch64 cpp-consumer cpp-without-avx
 
-test-clang: $(VENV)/.torch-$(TORCH)
+cpp-clang: $(VENV)/.torch-$(TORCH)
 	$(call require,clang++,clang)
 	$(call cmake_build,clang,.,-DCMAKE_PREFIX_PATH="$(TORCH_PREFIX)" -DCMAKE_CXX_COMPILER=clang++)
 	$(CTEST) $(CPP_BUILD)/clang
 
-test-aarch64: $(VENV)/.torch-$(TORCH)
+cpp-aarch64: $(VENV)/.torch-$(TORCH)
 	$(call require,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
 	$(call require,qemu-aarch64,qemu-user)
 	$(call cmake_build,aarch64,.,-DCOMPLEXNORM_OPS=OFF --toolchain "$(CURDIR)/tests/cpp/aarch64.cmake")
@@ -40,14 +42,14 @@ test-aarch64: $(VENV)/.torch-$(TORCH)
 
 # The optimised build with the default compiler, as part of another project. Some distributions link
 # with --as-needed by default.
-test-consumer: $(VENV)/.torch-$(TORCH)
+cpp-consumer: $(VENV)/.torch-$(TORCH)
 	$(call cmake_build,consumer,tests/cpp/consumer,-DCMAKE_PREFIX_PATH="$(TORCH_PREFIX)" \
 		-DCMAKE_EXE_LINKER_FLAGS="-Xlinker --as-needed",example test_kernels)
 	$(CPP_BUILD)/consumer/example
 	$(CPP_BUILD)/consumer/complexnorm/tests/cpp/test_kernels
 
 # Nehalem has no AVX, so there one AVX instruction ends the program.
-test-without-avx: test-consumer
+cpp-without-avx: cpp-consumer
 	$(call require,qemu-x86_64,qemu-user)
 	$(call require,objdump,binutils)
 	qemu-x86_64 -cpu Nehalem $(CPP_BUILD)/consumer/complexnorm/tests/cpp/test_kernels

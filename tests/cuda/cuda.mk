@@ -2,19 +2,21 @@
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 
-.PHONY: test-cuda test-cuda-full test-cuda-slow test-cuda-mutants check-gpu cuda-tools emulator
+.PHONY: test-cuda cuda-short cuda-full cuda-slow cuda-mutants check-gpu cuda-tools emulator
+
+test-cuda: cuda-$(or $(PART),short)
 
 # The tests that exercise kernels through the `device` fixture. CI has time for the first ones.
 SHORT_KERNEL_TESTS := tests/cuda/test_paths.py tests/kernels/test_mod_relu.py
-MORE_KERNEL_TESTS := tests/routes/test_inplace.py \
+MORE_KERNEL_TESTS := tests/dispatch/test_inplace.py \
 	$(patsubst %,tests/kernels/test_%.py,accuracy gradients layouts running_statistics ops packings) \
 	$(patsubst %,tests/kernels/test_per_sample_%.py,accuracy gradients layouts) \
 	tests/kernels/test_determinism.py tests/kernels/test_scratch.py tests/layers/test_modules.py
 KERNEL_TESTS := $(SHORT_KERNEL_TESTS) $(MORE_KERNEL_TESTS)
-GPU_TESTS := $(KERNEL_TESTS) tests/routes/test_compile.py \
-	tests/layers/test_per_sample.py tests/routes/test_per_sample.py \
-	tests/routes/test_unit.py tests/routes/test_choice.py \
-	tests/routes/test_watchers.py tests/routes/test_missing_memory.py
+GPU_TESTS := $(KERNEL_TESTS) tests/dispatch/test_compile.py \
+	tests/layers/test_per_sample.py tests/dispatch/test_per_sample.py \
+	tests/dispatch/test_fast_path.py tests/dispatch/test_choice.py \
+	tests/dispatch/test_watchers.py tests/dispatch/test_missing_memory.py
 
 CUDA_RUN := $(CUDA_VENV)/bin/python
 ON_EMULATOR = PYTHONPATH=$(CURDIR)/build/emulated $(call IN_PARALLEL,$(CUDA_RUN)) --emulated
@@ -39,22 +41,22 @@ define check_binary
 		$(ARGS) tests/cuda/test_binary.py tests/cuda/test_machine_code.py
 endef
 
-test-cuda: build emulator
+cuda-short: build emulator
 	$(call check_binary,9.0)
 	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) \
 		tests/cuda/test_emulator.py tests/cuda/test_traffic.py \
 		tests/cuda/test_per_sample_traffic.py tests/cuda/test_mutations.py
 
-test-cuda-full: build emulator
+cuda-full: build emulator
 	$(call check_binary,8.0)
 	$(call check_binary,8.9)
 	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
 
-test-cuda-slow: emulator
+cuda-slow: emulator
 	$(ON_EMULATOR) $(ARGS) -m slow $(KERNEL_TESTS)
 
 # Each worker builds the mutants for itself.
-test-cuda-mutants: cuda-tools
+cuda-mutants: cuda-tools
 	$(call IN_PARALLEL,$(CUDA_RUN)) $(ARGS) -m slow tests/cuda/test_mutations.py
 
 # A rehearsal runs in the project's own environment, unless the caller has named a PYTHON.

@@ -19,8 +19,8 @@ import ninja
 import pybind11
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths, library_paths
 
-from complexnorm._build import cuda_toolkit, parallelism, recipe, toolchain
-from complexnorm._kernels import loader
+from complexnorm._backends import loader
+from complexnorm._build import cuda_toolkit, settings, toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
 EMULATOR = ROOT / "tests/cuda/emulator"
@@ -60,7 +60,7 @@ def build_library(library, sources, csrc=ROOT / "csrc", link_flags=()):
         sysconfig.get_path("include"),
         toolkit().include,
     ]
-    flags = [*recipe.read(csrc, "cpu").cxx_flags, "-fPIC", f"-I{csrc}", *RUNTIME_FLAGS]
+    flags = [*settings.read_recipe(csrc, "cpu").cxx_flags, "-fPIC", f"-I{csrc}", *RUNTIME_FLAGS]
     flags += [f"-isystem{path}" for path in headers]
     folder = library.parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -80,13 +80,13 @@ def build_library(library, sources, csrc=ROOT / "csrc", link_flags=()):
                 variables={"flags": shlex.join(own)},
             )
         writer.build(library.name, "link", objects)
-    command = [Path(ninja.BIN_DIR, "ninja"), "--quiet", f"-j{parallelism.job_count()}"]
+    command = [Path(ninja.BIN_DIR, "ninja"), "--quiet", f"-j{toolchain.job_count()}"]
     subprocess.run(command, cwd=folder, check=True)
     return library
 
 
 def build_package(folder, csrc=ROOT / "csrc"):
-    cpu, cuda = (recipe.read(csrc, device_type).sources for device_type in ("cpu", "cuda"))
+    cpu, cuda = (settings.read_recipe(csrc, device_type).sources for device_type in ("cpu", "cuda"))
     names = [name for name in cpu if not name.startswith("cpu/") and name != "binding/cpu.cpp"]
     names += [name for name in cuda if name.endswith(".cu")]
     sources = [EMULATOR / "binding.cpp", *(csrc / name for name in names)]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from complexnorm._kernels import loader
+from complexnorm._backends import loader
 from tests.support.processes import run_python
 
 from .machine_code import cuobjdump

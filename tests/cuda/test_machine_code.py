@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from complexnorm._kernels import loader
+from complexnorm._backends import loader
 
 from . import machine_code
 from .formats import FORMATS

@@ -8,7 +8,7 @@ import torch
 
 import complexnorm as cn
 from complexnorm import ops
-from complexnorm._kernels import ops as kernels
+from complexnorm._backends import ops as kernels
 from tests.kernels.test_layouts import check_against_oracle
 from tests.support import binding, oracle
 from tests.support.forms import map_parts, parts_of, to_complex, to_form

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._kernels import loader
+from complexnorm._backends import loader
 from tests.support import binding, mod_relu, oracle
 from tests.support.forms import as_leaf, map_parts, parts_of, to_form
 from tests.support.per_sample import Norm

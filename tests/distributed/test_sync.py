@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import complexnorm as cn
+from complexnorm._backends import loader
 from complexnorm._core.collectives import GATHER, gather
-from complexnorm._kernels import loader
 from tests.support import oracle
 from tests.support.bounds import assert_within_bounds
 from tests.support.forms import FORMS, as_leaf, layout_of, map_parts, parts_of, to_complex, to_form

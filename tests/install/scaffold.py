@@ -37,7 +37,7 @@ print(cn.build_info()["source"], cn.build_info()["cpu_isa"] is not None, cn.__fi
 _STAND_IN = {
     "core/tens.h": "constexpr int kTens = 4;\n",
     "core/part.cpp": '#include "core/tens.h"\nint tens() { return kTens; }\n',
-    "autograd/unit.cpp": "#error the toy has no autograd unit\n",
+    "autograd/fast_path.cpp": "#error the toy has no fast path\n",
     "cpu/part.cpp": "int ones() { return 2; }\n",
     "binding/cpu_module.cpp": """
         #include <Python.h>

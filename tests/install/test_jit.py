@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from complexnorm._build import parallelism, recipe
+from complexnorm._build import settings, toolchain
 
 from . import scaffold
 
@@ -50,14 +50,14 @@ def cold_start(tmp_path_factory):
 def test_eight_processes_all_get_the_kernels_of_one_build(cold_start):
     uses = ["from_threads", "while_compiling", *["whiten"] * 6]
     assert sorted(cold_start.result.stdout.splitlines()) == [f"{use} jit" for use in uses]
-    sources = [*recipe.read(recipe.CSRC, "cpu").sources, "autograd/unit.cpp"]
+    sources = [*settings.read_recipe(settings.CSRC, "cpu").sources, "autograd/fast_path.cpp"]
     assert cold_start.compiler.compiled() == sorted(name.replace("/", "-") for name in sources)
 
 
 def test_the_build_says_so_once_and_falls_back_to_a_temporary_folder(cold_start):
     news = f"building the CPU kernels in {cold_start.temporary}"
     assert cold_start.result.stderr.count(news) == 1
-    assert cold_start.result.stderr.count("building the autograd unit") == 1
+    assert cold_start.result.stderr.count("building the fast path") == 1
     assert list(cold_start.home.iterdir()) == []
 
 
@@ -65,8 +65,8 @@ def test_one_compiler_runs_at_a_time_within_the_stated_memory(cold_start):
     assert cold_start.compiler.most_at_once() == 1
     starts, ends = map(cold_start.compiler.events, ("start", "end"))
     peaks = {start["source"]: end["peak"] for start, end in zip(starts, ends, strict=True)}
-    assert peaks.pop("autograd-unit.cpp") < 1.25e9
-    assert 50e6 < max(peaks.values()) < parallelism.MEMORY_PER_JOB
+    assert peaks.pop("autograd-fast_path.cpp") < 1.25e9
+    assert 50e6 < max(peaks.values()) < toolchain.MEMORY_PER_JOB
 
 
 def test_a_finished_build_needs_neither_compiler_nor_ninja(cold_start):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from complexnorm._build import cache, jit
+from complexnorm._build import jit
 from complexnorm._build.toolchain import BuildError, Torch
 
 from .scaffold import answer, wait_until
@@ -147,7 +147,9 @@ def test_max_jobs_overrides_the_memory_budget(csrc, compiler, monkeypatch):
 
 def test_the_cache_is_beside_torchs_own_by_default(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCH_EXTENSIONS_DIR")
-    assert cache.writable() == tmp_path / "caches/torch_extensions" / f"complexnorm-{os.getuid()}"
+    assert (
+        jit.writable_cache() == tmp_path / "caches/torch_extensions" / f"complexnorm-{os.getuid()}"
+    )
 
 
 @pytest.mark.parametrize("flaw", ["open to others", "a link", "another user's"])
@@ -162,6 +164,6 @@ def test_a_temporary_folder_that_is_not_private_is_never_used(flaw, monkeypatch,
     else:
         folder.mkdir()
         folder.chmod(0o777 if flaw == "open to others" else 0o700)
-    assert list(cache.existing()) == []
+    assert list(jit.existing_caches()) == []
     with pytest.raises(BuildError, match="TORCH_EXTENSIONS_DIR"):
-        cache.writable()
+        jit.writable_cache()

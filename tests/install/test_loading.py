@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from complexnorm._build import jit, recipe
+from complexnorm._backends import loader
+from complexnorm._build import jit, settings
 from complexnorm._build.toolchain import BuildError
-from complexnorm._kernels import loader
 from tests.support.processes import run_python
 
 from . import scaffold
@@ -166,5 +166,7 @@ def test_a_child_forked_during_a_build_does_not_wait_for_its_parents_thread():
 
 
 def test_every_source_file_is_one_that_builds_see():
-    present = {path.relative_to(recipe.CSRC).as_posix() for path in recipe.CSRC.rglob("[!.]*.*")}
-    assert present - {"cuda/README.md"} == set(recipe.files(recipe.CSRC))
+    present = {
+        path.relative_to(settings.CSRC).as_posix() for path in settings.CSRC.rglob("[!.]*.*")
+    }
+    assert present - {"cuda/README.md"} == set(settings.source_files(settings.CSRC))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import complexnorm as cn
-from complexnorm._build import recipe
+from complexnorm._build import settings
 
 from . import scaffold
 from .scaffold import TRAIN_A_STEP, run, virtual_environment
@@ -19,7 +19,9 @@ pytestmark = pytest.mark.integration
 
 OUR_TORCH = torch.__version__.split("+")[0]
 OTHER_TORCH = scaffold.NEWEST_TORCH if OUR_TORCH == scaffold.OLDEST_TORCH else scaffold.OLDEST_TORCH
-NO_UNIT = "import sys; assert not [name for name in sys.modules if 'complexnorm._unit' in name]"
+NO_FAST_PATH = (
+    "import sys; assert not [name for name in sys.modules if 'complexnorm._fast_path' in name]"
+)
 
 
 def pip(python, *arguments, **variables):
@@ -77,7 +79,7 @@ def test_the_wheel_holds_the_whole_package_and_its_sources(wheel):
     expected = {
         "py.typed",
         *(path.relative_to(package).as_posix() for path in package.rglob("*.py")),
-        *(f"{recipe.SHIPPED_SOURCES}/{name}" for name in recipe.files(recipe.CSRC)),
+        *(f"{settings.SHIPPED_SOURCES}/{name}" for name in settings.source_files(settings.CSRC)),
     }
     with zipfile.ZipFile(wheel.path) as archive:
         assert {f"complexnorm/{name}" for name in expected} <= set(archive.namelist())
@@ -107,7 +109,7 @@ def test_a_build_in_place_compiles_only_what_changed(stand_in, compiler):
         compiler.forget()
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]
         run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0, COMPLEXNORM_BUILD_MEMORY="1GB", MAX_JOBS="")
-        return [name for name in compiler.compiled() if name != "unit.cpp"]
+        return [name for name in compiler.compiled() if name != "fast_path.cpp"]
 
     assert len(build()) == 3
     assert compiler.most_at_once() == 1
@@ -116,19 +118,21 @@ def test_a_build_in_place_compiles_only_what_changed(stand_in, compiler):
     assert scaffold.answer(next(stand_in.glob("python/complexnorm/_cpu*.so"))) == 72
 
 
-def test_a_unit_that_fails_to_build_does_not_fail_the_installation(stand_in):
+def test_a_fast_path_that_fails_to_build_does_not_fail_the_installation(stand_in):
     command = [sys.executable, "setup.py", "build_ext", "--inplace"]
-    assert "unit" in run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0).stderr
+    assert "fast" in run(*command, cwd=stand_in, COMPLEXNORM_CUDA=0).stderr
     assert [path.name[:4] for path in stand_in.glob("python/complexnorm/*.so")] == ["_cpu"]
 
 
-def test_a_unit_for_another_torch_is_never_loaded(wheel, python):
+def test_a_fast_path_for_another_torch_is_never_loaded(wheel, python):
     """Without a compiler the ops serve, with one warning."""
     pip(python, "install", wheel.path)
     other_commit = "import torch; torch.version.git_version = 'f' * 40\n"
-    result = run(python, "-c", other_commit + TRAIN_A_STEP + NO_UNIT, cwd=python.parent, CXX="none")
+    result = run(
+        python, "-c", other_commit + TRAIN_A_STEP + NO_FAST_PATH, cwd=python.parent, CXX="none"
+    )
     assert result.stdout.startswith("installed True")
-    assert result.stderr.count("has no autograd unit") == 1
+    assert result.stderr.count("has no fast path") == 1
     assert "needs a C++ compiler" in result.stderr
 
 
@@ -172,6 +176,6 @@ def test_the_same_wheel_passes_the_self_check_on_another_torch(wheel, tmp_path):
         result = run(python, "-m", "complexnorm", cwd=tmp_path, CXX=compiler)
         assert f"torch: {OTHER_TORCH}" in result.stdout
         assert "cpu_isa: None" not in result.stdout
-        assert f"source: installed\nautograd unit: {unit}\nself-check on cpu: ok" in result.stdout
-        assert result.stderr.count("complexnorm: building the autograd unit") == news
-        assert result.stderr.count("has no autograd unit") == (unit is None)
+        assert f"source: installed\nfast path: {unit}\nself-check on cpu: ok" in result.stdout
+        assert result.stderr.count("complexnorm: building the fast path") == news
+        assert result.stderr.count("has no fast path") == (unit is None)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from complexnorm._build import parallelism, toolchain
+from complexnorm._build import toolchain
 from complexnorm._build.toolchain import BuildError, Torch
 
 GB = 10**9
@@ -45,8 +45,8 @@ def test_torch_is_accepted_from_2_11_on():
     ],
 )
 def test_jobs_follow_memory_and_cores(available, budget, max_jobs, expected, monkeypatch):
-    monkeypatch.setattr(parallelism, "available_memory", lambda: int(available))
-    monkeypatch.setattr(parallelism, "_cores", lambda: 16)
+    monkeypatch.setattr(toolchain, "available_memory", lambda: int(available))
+    monkeypatch.setattr(toolchain, "_cores", lambda: 16)
     monkeypatch.setenv("COMPLEXNORM_BUILD_MEMORY", budget)
     monkeypatch.setenv("MAX_JOBS", max_jobs)
     assert toolchain.environment()["MAX_JOBS"] == str(expected)
@@ -56,7 +56,7 @@ def test_jobs_follow_memory_and_cores(available, budget, max_jobs, expected, mon
 def test_max_jobs_that_would_lift_the_limit_is_refused(value, monkeypatch):
     monkeypatch.setenv("MAX_JOBS", value)
     with pytest.raises(ValueError, match=f"MAX_JOBS.*{value}"):
-        parallelism.job_count()
+        toolchain.job_count()
 
 
 MACHINE = {"proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable: 50000000 kB"}
@@ -95,4 +95,4 @@ def test_available_memory_is_the_tightest_bound(files, expected, tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert parallelism.available_memory(tmp_path) == expected
+    assert toolchain.available_memory(tmp_path) == expected

@@ -67,14 +67,14 @@ def check_against_oracle(x, g, form, dtype, training, slope=None, inplace=False,
         exact = torch.view_as_complex(torch.where(signs, linear, slope * linear).contiguous())
     expected = torch.autograd.grad(exact, (z, *parameters), gz)
     *dx, dweight, dbias = torch.autograd.grad(parts_of(y), (*parts_of(x), *parameters), parts_of(g))
-    # In place, backward starts from a rounded output. Sums err in proportion to their length.
+    # In place, backward starts from a rounded output. Rounding errors add up as a random walk.
     slack = 4 if inplace else 1
     oracle.assert_close(
         to_complex(dx if form == "pair" else dx[0], form, channel_dim), expected[0], dtype, slack
     )
-    count = z.numel() / z.shape[channel_dim]
-    oracle.assert_close(dweight / count, expected[1] / count, dtype if inplace else real, slack)
-    oracle.assert_close(dbias / count, expected[2] / count, real)
+    root = (z.numel() / z.shape[channel_dim]) ** 0.5
+    oracle.assert_close(dweight / root, expected[1] / root, dtype if inplace else real, slack)
+    oracle.assert_close(dbias / root, expected[2] / root, real)
 
 
 @settings(max_examples=150)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from complexnorm._kernels import loader
+from complexnorm._backends import loader
 
 # In mangled names, each identifier comes after its length.
 LOOPS = r"11complexnorm3cpu(6Planes|7Columns|4Rows)I"

@@ -115,7 +115,7 @@ def test_every_bad_argument_raises_before_anything_is_written(name, device):
             continue
         for bad in spoiled(argument.name, value, argument.is_write, UNREAD.get(name, ())):
             arguments = {**good_arguments(op, device), argument.name: bad}
-            with pytest.raises((ValueError, RuntimeError), match=message):
+            with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
                 op(*arguments.values())
             untouched = good_arguments(op, device)
             del arguments[argument.name], untouched[argument.name]

@@ -5,7 +5,7 @@ import torch
 
 from complexnorm._core.call import WHITEN, Form, Spec, State, Update
 from complexnorm._core.packing import Packing, Packings
-from complexnorm._routes.normalize import normalize
+from complexnorm._dispatch.normalize import normalize
 from tests.support import oracle
 
 # From a native vector (C, 2) and a symmetric matrix (C, 2, 2), written without packing.py.

@@ -2,8 +2,8 @@
 
 import torch
 
+from complexnorm._backends import ops
 from complexnorm._core.call import WHITEN, Call, Form, Spec, State, present
-from complexnorm._kernels import ops
 
 from .forms import parts_of
 

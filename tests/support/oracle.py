@@ -146,5 +146,10 @@ def assert_close(found, expected, dtype=torch.float32, slack=1):
         expected = expected.detach().cpu()
         expected = expected.to(torch.promote_types(expected.dtype, torch.float64))
         error = (found.detach().cpu().to(expected.dtype) - expected).abs().max()
-        limit = slack * TOLERANCE[dtype] * expected.abs().max().clamp_min(1)
+        # A small result may be what is left of terms near 1, and then has their rounding errors.
+        # Even so, zero must not pass for a result that float32 can tell from it.
+        size = expected.abs().max()
+        limit = slack * TOLERANCE[dtype] * size.clamp_min(1)
+        if size > 16 * TOLERANCE[torch.float32]:
+            limit = min(limit, size / 2)
         assert error <= limit, f"an error of {error:.3g} exceeds {limit:.3g}"

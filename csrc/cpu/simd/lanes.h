@@ -182,7 +182,7 @@ using Fields = std::array<T, sizeof(Struct<T>) / sizeof(T)>;
 
 template <template <class> class Struct, class T, class F, size_t... kField>
 CN_INLINE auto map_fields(const Struct<T>& in, F f, std::index_sequence<kField...>) {
-  const auto fields = bit_cast<Fields<Struct, T>>(in);
+  const T* const fields = reinterpret_cast<const T*>(&in);
   using Result = decltype(f(fields[0]));
   return bit_cast<Struct<Result>>(Fields<Struct, Result>{f(fields[kField])...});
 }
@@ -193,16 +193,9 @@ CN_INLINE auto map_fields(const Struct<T>& in, F f) {
 }
 
 // Loads each field from where it lies, so a loop over short planes can afford it.
-template <class V, template <class> class Struct, size_t... kField>
-CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in,
-                              std::index_sequence<kField...>) {
-  const auto* const fields = reinterpret_cast<const typename V::Scalar*>(&in);
-  return bit_cast<Struct<V>>(Fields<Struct, V>{V(fields[kField])...});
-}
-
 template <class V, template <class> class Struct>
 CN_INLINE Struct<V> broadcast(const Struct<typename V::Scalar>& in) {
-  return broadcast<V>(in, std::make_index_sequence<sizeof in / sizeof(typename V::Scalar)>{});
+  return map_fields(in, [](const typename V::Scalar& field) CN_INLINE_LAMBDA { return V(field); });
 }
 
 // Sets a table to zero in one go. In a loop, GCC would start a slow `rep stos` for each entry.

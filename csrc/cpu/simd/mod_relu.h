@@ -44,7 +44,7 @@ struct ModRelu {
       Operand x = inputs.of_channel(c), y = outputs.of_channel(c);
       V bias = Real(biases.values[c]);
       InPlanes::for_each_aligned_pack(
-          row, block.width, y, [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+          row, block.width, y, [&](int64_t column, auto count) CN_INLINE_LAMBDA {
             y.store(row, column, count,
                     mod_relu<Real>(x.load(row, column, count), bias, biases.by_angle), streams);
           });
@@ -65,7 +65,7 @@ struct ModRelu {
       One<Wide> sum{};
       for (int64_t row = 0; row < block.rows; ++row) {
         InPlanes::for_each_aligned_pack(row, block.width, pass.dx,
-                                        [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+                                        [&](int64_t column, auto count) CN_INLINE_LAMBDA {
                                           pass.run(row, column, count, bias, sum.value);
                                         });
       }

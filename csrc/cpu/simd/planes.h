@@ -23,18 +23,22 @@ struct Planes {
     return {view, block, {0, Operand::kSamplesAhead}};
   }
 
+  // Calls visit(column, count).
   template <class Visit>
-  static CN_INLINE void for_each_pack_of_row(int64_t row, int64_t begin, int64_t end,
-                                             Visit& visit) {
+  static CN_INLINE void for_each_pack_between(int64_t begin, int64_t end, Visit visit) {
     int64_t column = begin;
-    for (; column + kPack <= end; column += kPack) visit(row, column, Whole{});
-    if (column < end) visit(row, column, int(end - column));
+    for (; column + kPack <= end; column += kPack) visit(column, Whole{});
+    if (column < end) visit(column, int(end - column));
   }
 
   template <class Visit>
   static CN_INLINE void for_each_pack(const Block& block, Visit visit) {
     const int64_t rows = block.rows, width = block.width;
-    for (int64_t row = 0; row < rows; ++row) for_each_pack_of_row(row, 0, width, visit);
+    for (int64_t row = 0; row < rows; ++row) {
+      for_each_pack_between(0, width, [&](int64_t column, auto count) CN_INLINE_LAMBDA {
+        visit(row, column, count);
+      });
+    }
   }
 
   // Calls visit(row, channel) in the order of memory.
@@ -52,8 +56,8 @@ struct Planes {
   static CN_INLINE void for_each_aligned_pack(int64_t row, int64_t width, const Operand& output,
                                               Visit visit) {
     const int head = width >= 8 * kPack ? output.samples_before_boundary(row) : 0;
-    if (head) visit(row, 0, head);
-    for_each_pack_of_row(row, head, width, visit);
+    if (head) visit(0, head);
+    for_each_pack_between(head, width, visit);
   }
 
   // Calls add(sums, row, column, count) on every pack, and moves the sums to float64 before their
@@ -110,7 +114,7 @@ struct Planes {
     for_each_plane(block, [&](int64_t row, int64_t c) CN_INLINE_LAMBDA {
       Operand x = inputs.of_channel(c), y = outputs.of_channel(c);
       ForwardMap<V> map = broadcast<V>(maps[c]);
-      const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+      const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
         y.store(row, column, count, forward_sample<kActivated>(map, x.load(row, column, count)),
                 streams);
       };
@@ -151,7 +155,7 @@ struct Planes {
     for_each_plane(block, [&](int64_t row, int64_t c) CN_INLINE_LAMBDA {
       Operand g = gradients.of_channel(c), s = samples.of_channel(c), dx = outputs.of_channel(c);
       BackwardMap<V> map = broadcast<V>(maps[c]);
-      const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+      const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
         dx.store(
             row, column, count,
             backward_sample<kSaved>(map, g.load(row, column, count), s.load(row, column, count)),

@@ -235,11 +235,11 @@ struct RowsOfPlanes {
       for (int64_t run = 0; run < block.rows; ++run) {
         Affine<V> affine = broadcast<V>(at(parameters, run));
         ForwardMap<V> map{row.frame, compose(affine, row.to_white), {}};
-        const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+        const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
           y.store(run, column, count, forward_sample<false>(map, x.load(run, column, count)),
                   streams);
         };
-        Loops::for_each_pack_of_row(run, 0, block.width, apply);
+        Loops::for_each_pack_between(0, block.width, apply);
       }
     }
     if (streams) Operand::end_streaming();
@@ -288,14 +288,14 @@ struct RowsOfPlanes {
       RowBackwardMap<V> row = broadcast<V>(get_lane<Real>(maps, r));
       for (int64_t run = 0; run < block.rows; ++run) {
         Mat2<V> gain = row.from_gradient * transpose(broadcast<V>(at(parameters, run).matrix));
-        const auto apply = [&](int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
+        const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
           Vec2<V> centred = centre(row.frame, x.load(run, column, count));
           dx.store(
               run, column, count,
               multiply_add(gain, g.load(run, column, count), evaluate(row.from_sample, centred)),
               streams);
         };
-        Loops::for_each_pack_of_row(run, 0, block.width, apply);
+        Loops::for_each_pack_between(0, block.width, apply);
       }
     }
     if (streams) Operand::end_streaming();

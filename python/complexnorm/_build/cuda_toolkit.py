@@ -125,7 +125,9 @@ def _probe(home: Path, major: int) -> Toolkit:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cu")
         source.write_text(_PROBE)
-        host_compiler = ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []  # as torch does
+        host_compiler = (
+            ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
+        )  # as torch does
         result = _nvcc(home, *host_compiler, "-std=c++17", "-c", source, "-o", f"{source}.o")
     if result.returncode != 0:
         raise _Unusable(f"cannot compile a kernel: {result.stdout.strip()}")

@@ -11,16 +11,16 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-from . import cuda_toolkit, recipe, variables, toolchain
+from . import cuda_toolkit, settings, toolchain
 from .cuda_toolkit import Toolkit
 from .requirements import find_torch
 from .toolchain import BuildError, NoToolkitError, Torch
 
 
 def setup_arguments() -> dict[str, Any]:
-    variables.check()
+    settings.check()
     commands: dict[str, type] = {"build_py": _BuildPackage}
-    if variables.without_kernels():
+    if settings.without_kernels():
         return {"cmdclass": commands}
     if not find_torch():  # which an sdist can do without
         return {
@@ -33,18 +33,18 @@ def setup_arguments() -> dict[str, Any]:
     os.environ.update(toolchain.environment(), **(toolkit.environment(torch) if toolkit else {}))
     cuda = [_cuda_extension(toolkit)] if toolkit else []
     return {
-        "ext_modules": [_extension("cpu"), _extension(torch.unit), *cuda],
+        "ext_modules": [_extension("cpu"), _extension(torch.fast_path), *cuda],
         "cmdclass": {**commands, "build_ext": _build_binaries_command()},
     }
 
 
 def _toolkit(torch: Torch) -> Toolkit | None:
-    if variables.cuda_forbidden():
+    if settings.cuda_forbidden():
         return None
     try:
         toolkit = cuda_toolkit.find(torch)
     except NoToolkitError as error:
-        if variables.cuda_required():
+        if settings.cuda_required():
             raise
         if torch.cuda:
             _report_missing("cuda", error)
@@ -54,28 +54,28 @@ def _toolkit(torch: Torch) -> Toolkit | None:
 
 
 def _report_missing(name: str, error: Exception) -> None:
-    title = "CUDA kernels" if name.endswith("cuda") else "autograd unit"
+    title = "CUDA kernels" if name.endswith("cuda") else "fast path"
     print(f"complexnorm: leaving out the {title}. {error}", file=sys.stderr)
 
 
 def _extension(name: str, *more_headers: Path) -> Extension:
     from torch.utils.cpp_extension import CppExtension, CUDAExtension, include_paths
 
-    sources, cxx_flags, nvcc_flags = recipe.read(recipe.CSRC, name)
-    is_stable = name in recipe.DEVICE_TYPES
+    sources, cxx_flags, nvcc_flags = settings.read_recipe(settings.CSRC, name)
+    is_stable = name in settings.DEVICE_TYPES
     headers = [*include_paths("cuda" if name == "cuda" else "cpu"), *more_headers]
     if is_stable:  # torch's own copy of pybind11 refuses the stable ABI
         headers.insert(0, pybind11.get_include())
     extension: Extension = (CUDAExtension if name == "cuda" else CppExtension)(
         f"complexnorm._{name}",
         [f"csrc/{source}" for source in sources],
-        include_dirs=[str(recipe.CSRC)],
+        include_dirs=[str(settings.CSRC)],
         # nvcc gets no paths here: torch drops the architectures if any flag contains "arch".
         extra_compile_args={
             "cxx": [*cxx_flags, "-g0", *(f"-isystem{path}" for path in headers)],
             "nvcc": nvcc_flags,
         },
-        optional=not is_stable,  # without the autograd unit, small layers are only slower
+        optional=not is_stable,  # without the fast path, small layers are only slower
     )
     if is_stable:  # so that the binary loads on other versions of torch
         unstable = {"c10", "c10_cuda", "torch", "torch_python"}
@@ -87,7 +87,7 @@ def _cuda_extension(toolkit: Toolkit) -> Extension:
     extension = _extension("cuda", toolkit.include)
     extension.libraries.remove("cudart")
     extension.extra_objects.append(str(toolkit.runtime_library))
-    extension.optional = not variables.cuda_required()
+    extension.optional = not settings.cuda_required()
     return extension
 
 
@@ -142,7 +142,7 @@ class _BuildPackage(build_py):  # type: ignore[misc]
         package = Path(self.build_lib, "complexnorm")
         shutil.rmtree(package, ignore_errors=True)  # an earlier build may have had other settings
         super().run()
-        for name in recipe.files(recipe.CSRC):
-            copy = package / recipe.SHIPPED_SOURCES / name
+        for name in settings.source_files(settings.CSRC):
+            copy = package / settings.SHIPPED_SOURCES / name
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(recipe.CSRC / name, copy)
+            shutil.copyfile(settings.CSRC / name, copy)

@@ -4,18 +4,23 @@ Each configuration has a folder, in which rebuilds are incremental. A finished b
 named `<sources>-<compilers>.so`, by their digests, so finding one runs no tool and takes no lock.
 """
 
+import contextlib
+import getpass
 import hashlib
 import json
 import os
 import platform
+import stat
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pybind11
 
-from . import cache, cuda_toolkit, recipe, toolchain
+from . import cuda_toolkit, settings, toolchain
 from .toolchain import BuildError, Torch
 
 _CUDA_VARIABLES = ("CXX", "CC", "CUDA_HOME", "CUDA_PATH")
@@ -25,10 +30,12 @@ _NVCC_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FL
 class Target:
     """One binary, from the sources as they are now."""
 
-    def __init__(self, name: str, torch: Torch, csrc: Path = recipe.CSRC) -> None:
+    def __init__(self, name: str, torch: Torch, csrc: Path = settings.CSRC) -> None:
         self._name, self._torch, self._csrc = name, torch, csrc
-        self._recipe = recipe.read(csrc, name)
-        self._texts = {file: (csrc / file).read_text("utf-8") for file in recipe.files(csrc)}
+        self._recipe = settings.read_recipe(csrc, name)
+        self._texts = {
+            file: (csrc / file).read_text("utf-8") for file in settings.source_files(csrc)
+        }
         self._compilers = list(map(os.environ.get, _CUDA_VARIABLES if name == "cuda" else ["CXX"]))
         self._folder = f"{name}-{_digest(self._configuration())}"
 
@@ -36,15 +43,15 @@ class Target:
         """An earlier build. Unless a compiler is asked for by name, any compiler's will do."""
         compilers = _digest(self._compilers) if any(self._compilers) else "*"
         pattern = f"{self._folder}/{_digest(self._texts)}-{compilers}.so"
-        return next((path for root in cache.existing() for path in root.glob(pattern)), None)
+        return next((path for root in existing_caches() for path in root.glob(pattern)), None)
 
     def build(self) -> Path:
         """Compile what has changed, or wait for the process that is doing so."""
         toolkit = cuda_toolkit.find(self._torch) if self._name == "cuda" else None
-        has_kernels = self._name in recipe.DEVICE_TYPES
-        title = f"{self._name.upper()} kernels" if has_kernels else "autograd unit"
+        has_kernels = self._name in settings.DEVICE_TYPES
+        title = f"{self._name.upper()} kernels" if has_kernels else "fast path"
         toolchain.check_compiler(for_kernels=has_kernels)
-        folder = cache.writable() / self._folder
+        folder = writable_cache() / self._folder
         binary = folder / f"{_digest(self._texts)}-{_digest(self._compilers)}.so"
         request = {
             "name": self._name,
@@ -95,3 +102,55 @@ class Target:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def existing_caches() -> Iterator[Path]:
+    """The folders that may hold finished builds. They need not be writable."""
+    if os.path.isdir(preferred := _preferred_cache()):
+        yield preferred
+    with contextlib.suppress(OSError):
+        if _is_private(fallback := _fallback_cache()):
+            yield fallback
+
+
+def writable_cache() -> Path:
+    preferred = _preferred_cache()
+    with contextlib.suppress(OSError):
+        preferred.mkdir(parents=True, exist_ok=True)
+        if os.access(preferred, os.W_OK):
+            return preferred
+    with contextlib.suppress(OSError):
+        fallback = _fallback_cache()
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        if _is_private(fallback):
+            return fallback
+    raise BuildError(
+        f"complexnorm can write neither to {preferred} nor to a private temporary folder. Set "
+        "TORCH_EXTENSIONS_DIR to a writable folder."
+    )
+
+
+def _preferred_cache() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path(caches, "torch_extensions")
+    return Path(root, _folder_name()).absolute()
+
+
+def _fallback_cache() -> Path:
+    return Path(tempfile.gettempdir(), _folder_name())
+
+
+def _folder_name() -> str:
+    # By number where there is one: a container's user often has no name.
+    return f"complexnorm-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
+
+
+def _is_private(folder: Path) -> bool:
+    """Anyone can make a folder of this name among the temporary files, and we run what is in it."""
+    status = folder.lstat()
+    return (
+        hasattr(os, "getuid")
+        and status.st_uid == os.getuid()
+        and stat.S_ISDIR(status.st_mode)
+        and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pybind11
 
-from . import cuda_toolkit, variables
+from . import cuda_toolkit, settings
 from .toolchain import NoToolkitError, Torch
 
 # The torch that pip picks by itself. It pins cuda-toolkit, which settles the minor version of CUDA.
@@ -24,8 +24,8 @@ _DESCRIBE_PYTHON = (
 
 
 def missing() -> Iterator[str]:
-    variables.check()
-    if variables.without_kernels():
+    settings.check()
+    if settings.without_kernels():
         return
     if find_torch():
         torch = Torch.imported()
@@ -33,7 +33,7 @@ def missing() -> Iterator[str]:
     else:
         torch = _DEFAULT_TORCH
         yield "torch>=2.11"
-    if not variables.cuda_forbidden() and (wheels := cuda_toolkit.wheels_for(torch)):
+    if not settings.cuda_forbidden() and (wheels := cuda_toolkit.wheels_for(torch)):
         try:
             cuda_toolkit.find(torch)
         except NoToolkitError:
@@ -54,7 +54,9 @@ def _users_pythons() -> Iterator[str]:
     # uv installs the build's requirements into a virtual environment of their own. It overwrites
     # VIRTUAL_ENV, so only PATH still names the environment that the user has activated.
     if Path(pybind11.__file__).is_relative_to(sys.prefix):
-        others = [folder for folder in os.get_exec_path() if Path(folder).parent != Path(sys.prefix)]
+        others = [
+            folder for folder in os.get_exec_path() if Path(folder).parent != Path(sys.prefix)
+        ]
         if activated := shutil.which("python", path=os.pathsep.join(others)):
             yield activated
 

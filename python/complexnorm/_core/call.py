@@ -89,12 +89,13 @@ class State(NamedTuple):
 
     def unpacked(self, spec: Spec) -> "State":
         """Return what the output depends on, in native shapes."""
-        mean, cov = ((), ()) if spec.batch_statistics else self[2:4]
+        weight, bias, mean, cov = self.weight, self.bias, self.running_mean, self.running_cov
+        packings, uses_running = spec.packings, bool(mean) and not spec.batch_statistics
         return State(
-            self.weight and (unpack(self.weight, spec.packings.weight),),
-            self.bias and (unpack(self.bias, spec.packings.bias),),
-            mean and (unpack(mean, spec.packings.running_mean),),
-            cov and (unpack_matrix(cov, spec.packings.running_cov),),
+            weight=(unpack(weight, packings.weight),) if weight else (),
+            bias=(unpack(bias, packings.bias),) if bias else (),
+            running_mean=(unpack(mean, packings.running_mean),) if uses_running else (),
+            running_cov=(unpack_matrix(cov, packings.running_cov),) if uses_running else (),
             slope=self.slope,
         )
 
@@ -106,6 +107,10 @@ class Call(NamedTuple):
     form: Form
     spec: Spec
     state: State
+
+    def tensors(self) -> Tensors:
+        """List the input and all of the state."""
+        return sum(self.state, self.input)
 
     def differentiable(self) -> tuple[Tensors, ...]:
         """List the four arguments that can have a gradient."""
@@ -132,7 +137,9 @@ class Call(NamedTuple):
 
 class Result(NamedTuple):
     output: Tensors
-    statistics: Tensor  # for backward and the update; the unit omits it if there is no backward
+    statistics: (
+        Tensor  # for backward and the update; the fast path omits it if there is no backward
+    )
 
 
 class Backward(NamedTuple):

@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,8 +92,36 @@ def check_can_freeze(has_statistics: bool) -> None:
 
 def check_memory(name: str, tensors: Iterable[Tensor]) -> None:
     """Refuse freed storage, as the binding does. Some of torch's own ops crash on it."""
-    for t in () if is_traced() or under_mode() else tensors:
+    if is_traced() or under_mode():
+        return
+    for t in tensors:
         if type(t) in (Tensor, nn.Parameter) and t.numel() and not is_zero_tensor(t):
             last = sum(map(operator.mul, t.shape, t.stride())) - sum(t.stride())
             if (t.storage_offset() + last) * t.element_size() >= t.untyped_storage().nbytes():
                 raise ValueError(f"complexnorm: expected {name} to have memory, but it is gone")
+
+
+def is_pair_object(value: Any) -> bool:
+    """Whether it is like cplxmodule's Cplx, which is built from the tensors `real` and `imag`."""
+    return not isinstance(value, (Tensor, Mapping)) and isinstance(
+        getattr(value, "imag", None), Tensor
+    )
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if is_pair_object(value):
+        return [value.real, value.imag]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = [getattr(value, name) for name in value.__dataclass_fields__]
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Tell whether it is a DTensor, whose module takes too long to import for this question."""
+    return type(tensor) is not Tensor and hasattr(type(tensor), "device_mesh")

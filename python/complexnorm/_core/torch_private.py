@@ -53,6 +53,20 @@ def under_mode() -> bool:
     )
 
 
+def is_watched(tensors: Iterable[Tensor]) -> bool:
+    """Tell whether a compiler, a mode or one of the tensors expects to see each operation."""
+    return torch.compiler.is_compiling() or under_mode() or not all(map(is_ordinary, tensors))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not is_lazy(tensor)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Tell whether it has a conjugation or a negation that is not yet in its memory."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def is_traced() -> bool:
     """Tell whether the operations are being compiled, recorded or transformed."""
     return torch.compiler.is_compiling() or is_jit_tracing() or under_func_transform()

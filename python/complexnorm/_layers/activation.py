@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._core.call import Form, Kind, Spec, State
-from .._core.input import Input, as_input, check_input
+from .._core.forms import Input, as_input, check_input, join_parts, split_parts
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward, is_traced
-from .._reference.forms import join_parts, split_parts
-from .._routes import inplace, mod_relu
-from .._routes.checked import checked_call
-from .._routes.normalize import normalize
+from .._dispatch import inplace, mod_relu
+from .._dispatch.normalize import normalize
+from .._dispatch.validate import checked_call
 from .mod_relu import ModReLU
 
 Activation = nn.Module

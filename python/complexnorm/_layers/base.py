@@ -1,12 +1,16 @@
-"""The base class of every norm, and the rules for the dtypes of a layer's state."""
+"""The base classes of the layers, and the rules for the dtypes of their state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
-from .._core.containers import is_distributed
+from .._core.checks import is_distributed
+from .._core.forms import Input
+from .._core.torch_private import call_is_only_forward
 
 Cast = Callable[[Tensor], Tensor]
 
@@ -18,11 +22,45 @@ _WIDER = {
 
 
 class ComplexNorm(nn.Module):
-    """The base class of every norm: native, drop-in or converted. Do not subclass it."""
+    """The base class of every norm: native, drop-in or converted. Do not subclass it.
+
+    Example:
+        >>> isinstance(cn.compat.drop_in("dccrn", 8), cn.ComplexNorm)
+        True
+    """
 
     # Other people's classes come to inherit from this one, so it adds no name to nn.Module.
     def _apply(self, fn: Cast, recurse: bool = True) -> Any:
         return super()._apply(keeping_state_real(self, fn), recurse)
+
+
+class NativeLayer(nn.Module):
+    """A layer of our own. It takes every input form, and torch.fx records it as one node."""
+
+    @overload
+    def forward(self, input: Tensor, imag: None = None) -> Tensor: ...
+    @overload
+    def forward(self, input: Tensor, imag: Tensor) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def forward(self, input: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]: ...
+    def forward(self, input: Input, imag: Tensor | None = None) -> Input:
+        """Take a complex tensor, a real one in the layer's layout, or the parts `re` and `im`.
+
+        The result has the input's form and dtype.
+        """
+        x: Any = input if imag is None else (input, imag)
+        if type(x) is not Tensor and (proxy := find_proxy(x)) is not None:
+            return record_call(self, proxy, x)  # type: ignore[return-value]
+        return self._compute(x)
+
+    _forward = forward
+
+    def _compute(self, input: Input) -> Input:
+        raise NotImplementedError
+
+    def _changed_settings(self, **defaults: object) -> list[str]:
+        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        return [f"{name}={getattr(self, name)!r}" for name in changed]
 
 
 def keeping_state_real(module: nn.Module, cast: Cast) -> Cast:
@@ -60,16 +98,18 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(real_dtype(dtype), torch.float32)
 
 
-def widen_statistics(module: nn.Module) -> None:
-    """Make the module's own 16-bit buffers float32.
+def widen_statistics(module: nn.Module) -> bool:
+    """Make the module's own 16-bit buffers float32, and tell whether there were any.
 
     `_apply` keeps them from becoming 16-bit, but assignment, checkpoints and FSDP get round that.
     """
-    buffers = module._buffers
+    buffers, has_widened = module._buffers, False
     for name, buffer in buffers.items():
         if buffer is not None and buffer.dtype in _WIDER:
             with torch.inference_mode(False):  # or it could never be loaded into again
                 buffers[name] = buffer.to(_WIDER[buffer.dtype])
+            has_widened = True
+    return has_widened
 
 
 def check_dtype(dtype: torch.dtype | None) -> torch.dtype:
@@ -119,3 +159,26 @@ def tensor_of(module: nn.Module, name: str) -> Any:
     if name in module._buffers:
         return module._buffers[name]
     return getattr(module, name, None)
+
+
+def find_proxy(argument: object) -> Proxy | None:
+    """Return torch.fx's stand-in for a tensor, if the argument is or holds one."""
+    for value in argument if isinstance(argument, (tuple, list)) else (argument,):
+        if isinstance(value, Proxy):
+            return value
+    return None
+
+
+def record_call(layer: Any, proxy: Proxy, *arguments: object, alias: str = "_forward") -> Proxy:
+    """Record a call of our forward, which the layer also has under the name `alias`."""
+    tracer: Any = proxy.tracer
+    if layer is tracer.root:
+        raise TraceError(
+            "torch.fx can trace a model that holds this layer, but not the layer alone"
+        )
+    path = tracer.path_of_module(layer)
+    if type(layer).forward is getattr(type(layer), alias) and call_is_only_forward(layer):
+        return tracer.create_proxy("call_module", path, arguments, {})  # type: ignore[no-any-return]
+    # Hooks and a subclass's forward are being traced around this, and must not run a second time.
+    module = tracer.create_proxy("get_attr", path, (), {})
+    return tracer.create_proxy("call_method", alias, (module, *arguments), {})  # type: ignore[no-any-return]

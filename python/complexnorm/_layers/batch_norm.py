@@ -7,20 +7,30 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
+from .._backends.reference.algebra import has_float64
 from .._core.call import Form, Spec, State, present, statistic_for
 from .._core.checks import check_can_freeze, check_count, check_layout, check_momentum
 from .._core.collectives import GroupHandle
-from .._core.input import Input
-from .._reference.precision import has_float64
+from .._core.forms import Input
 from .activation import Activation, activation_of, normalize_and_activate
-from .base import Cast, assign, check_dtype, identity, statistics_dtype, widen_statistics
-from .fx import find_proxy, record_call
-from .native import ChannelNorm, Options
+from .base import (
+    Cast,
+    assign,
+    check_dtype,
+    identity,
+    statistics_dtype,
+    widen_statistics,
+)
+from .native import NativeNorm
 from .running import PoolsOverBatch, batch_norm_spec, mend_loaded_statistics
 
 
-class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
+class ComplexBatchNorm(PoolsOverBatch, NativeNorm):
     """Whitens each complex channel, then applies a learned 2x2 weight, a bias and an activation.
+
+    With the mean and the 2x2 covariance V of a channel's values, as columns (re, im)::
+
+        output = activation(weight (V + eps I)^(-1/2) (input - mean) + bias)
 
     The input is a complex tensor ``(N, C, ...)``, a tuple ``(re, im)`` of that shape, or a real
     tensor in the given ``layout``. The output has the input's form, dtype and memory format.
@@ -43,6 +53,11 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
         bias: If False, ``affine`` learns only the weight.
         circular: Divide each channel by one real number, and learn a real gain. That keeps the
             phase, whatever ``whiten`` is.
+
+    Example:
+        >>> norm = cn.ComplexBatchNorm(4, activation=torch.nn.LeakyReLU())
+        >>> norm(torch.randn(8, 4, 100, dtype=torch.complex64)).shape
+        torch.Size([8, 4, 100])
     """
 
     _replaces = ("batch",)
@@ -82,8 +97,18 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
         self.track_running_stats = track_running_stats
         self.inplace = inplace
         self.use_global_stats = use_global_stats
-        options = Options(bias, whiten, circular, layout, channel_dim, activation)
-        self._set_up(eps, affine, options, device, dtype)
+        self._set_up_channels(
+            eps=eps,
+            affine=affine,
+            bias=bias,
+            whiten=whiten,
+            circular=circular,
+            layout=layout,
+            channel_dim=channel_dim,
+            activation=activation,
+            device=device,
+            dtype=dtype,
+        )
         self._create_buffers(device, check_dtype(dtype))
         self.reset_parameters()
 
@@ -109,22 +134,16 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
-        if imag is not None:
-            input = input, imag  # type: ignore[assignment]
-        if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
-            return record_call(self, proxy, input)
+    def _compute(self, input: Input) -> Input:
         self._check_new_weight()
         form = Form(check_layout(self.layout), self.channel_dim, self.num_features, self._ranks)
         spec, state = self._describe()
         return normalize_and_activate(input, form, spec, state, activation_of(self))
 
-    _forward = forward
-
     def _describe(self) -> tuple[Spec, State]:
         frozen = self.use_global_stats
-        if self.training and not frozen:
-            widen_statistics(self)
+        if self.training and not frozen and widen_statistics(self):
+            self._widen_covariance()
         try:
             p, b = self._parameters, self._buffers
             weight, bias, mean, cov = p["weight"], p["bias"], b["running_mean"], b["running_cov"]
@@ -178,19 +197,34 @@ class ComplexBatchNorm(PoolsOverBatch, ChannelNorm):
 
 
 class ComplexBatchNorm1d(ComplexBatchNorm):
-    """:class:`ComplexBatchNorm` for complex shapes ``(N, C)`` and ``(N, C, L)``."""
+    """:class:`ComplexBatchNorm` for complex shapes ``(N, C)`` and ``(N, C, L)``.
+
+    Example:
+        >>> cn.ComplexBatchNorm1d(4)(torch.randn(2, 4, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5])
+    """
 
     _ranks = (2, 3)
 
 
 class ComplexBatchNorm2d(ComplexBatchNorm):
-    """:class:`ComplexBatchNorm` for the complex shape ``(N, C, H, W)``."""
+    """:class:`ComplexBatchNorm` for the complex shape ``(N, C, H, W)``.
+
+    Example:
+        >>> cn.ComplexBatchNorm2d(4)(torch.randn(2, 4, 5, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5, 5])
+    """
 
     _ranks = (4,)
 
 
 class ComplexBatchNorm3d(ComplexBatchNorm):
-    """:class:`ComplexBatchNorm` for the complex shape ``(N, C, D, H, W)``."""
+    """:class:`ComplexBatchNorm` for the complex shape ``(N, C, D, H, W)``.
+
+    Example:
+        >>> cn.ComplexBatchNorm3d(4)(torch.randn(2, 4, 5, 5, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5, 5, 5])
+    """
 
     _ranks = (5,)
 
@@ -200,6 +234,10 @@ class SyncComplexBatchNorm(ComplexBatchNorm):
 
     It takes the same arguments, and ``process_group``, where None is the default group. It
     communicates only while it trains, and without torch.distributed it is the ordinary layer.
+
+    Example:
+        >>> cn.SyncComplexBatchNorm(4)(torch.randn(8, 4, dtype=torch.complex64)).shape
+        torch.Size([8, 4])
     """
 
     # Not *args: nn.utils.skip_init looks for `device` in the signature.

@@ -1,15 +1,18 @@
 """The native group and instance norms."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 from torch.types import Device
 
 from .._core.call import GROUP, Form, Spec, State, count_samples
-from .._core.checks import check_batch_axis, check_count, check_eps, check_groups, check_layout
-from .._core.containers import tensors_in
-from .._core.input import (
+from .._core.checks import (
+    check_batch_axis,
+    check_count,
+    check_eps,
+    check_groups,
+    check_layout,
+    tensors_in,
+)
+from .._core.forms import (
     Input,
     as_input,
     check_channels,
@@ -18,69 +21,31 @@ from .._core.input import (
     check_ndim,
     check_parts,
 )
-from .._core.packing import Tensors
 from .activation import Activation, activation_of, normalize_and_activate
-from .fx import find_proxy, record_call
-from .native import ChannelNorm, Options
+from .native import NativeNorm
+
+_DEFAULTS = {"whiten": True, "circular": False, "layout": None, "channel_dim": 1}
 
 
-class GroupedNorm(ChannelNorm):
-    """It normalises each entry of the batch apart: channel by channel, unless it has groups."""
-
-    _replaces = ("group", "instance")
-    _batched_ndim: int | None = None  # if set, input with one axis less is a single entry
-
-    def _channels_per_group(self) -> int:
-        return 1
-
-    def _check_sizes(self, input: Tensors, layout: int) -> None:
-        """Refuse sets of one value where torch's namesake does."""
-        if count_samples(input, layout) == input[0].shape[0] * self._channels() > 0:
-            raise ValueError(
-                f"Expected more than 1 spatial element, got input of shape {tuple(input[0].shape)}"
-            )
-
-    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
-        if imag is not None:
-            input = input, imag  # type: ignore[assignment]
-        if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
-            return record_call(self, proxy, input)
-        self._check_new_weight()
-        parts, layout, ndim = check_parts(input, check_layout(self.layout))
-        form, batched = Form(layout, self.channel_dim, self._channels()), self._batched_ndim
-        is_entry = batched is not None and ndim != batched
-        if batched and is_entry:
-            check_ndim(ndim, (batched - 1, batched))
-            if axis := self.channel_dim % batched:  # so that an error shows the caller's own shape
-                check_channels(parts, Form(layout, axis - 1), form.channels)
-            parts = tuple([part.unsqueeze(0) for part in parts])
-        if ndim < 2 or count_samples(parts, layout) <= parts[0].shape[0] * self._channels():
-            self._check_sizes(check_input(as_input(parts), form)[0], layout)
-        y = normalize_and_activate(as_input(parts), form, *self._describe(), activation_of(self))
-        return as_input(tuple([part.squeeze(0) for part in tensors_in(y)])) if is_entry else y
-
-    _forward = forward
-
-    def _describe(self) -> tuple[Spec, State]:
-        spec = Spec(check_eps(self.eps), self._statistic(), GROUP, self._channels_per_group())
-        return spec, self._affine_state()
-
-    def _repr_after(self, sizes: str) -> str:
-        return self._repr_of(
-            sizes, ("eps", "affine"), whiten=True, circular=False, layout=None, channel_dim=1
-        )
-
-
-class ComplexGroupNorm(GroupedNorm):
+class ComplexGroupNorm(NativeNorm):
     """Whitens each group of channels in each entry of the batch, which is axis 0.
 
-    A learned 2x2 weight, a bias and an activation follow, for each channel. Input and output are
-    those of :class:`ComplexBatchNorm`, and so are the arguments that are not listed here.
+    With the mean and the 2x2 covariance V of a group's values, and parameters for each channel::
+
+        output = activation(weight (V + eps I)^(-1/2) (input - mean) + bias)
+
+    Input and output are those of :class:`ComplexBatchNorm`, and so are the other arguments.
 
     Args:
         num_groups: It must divide ``num_channels``.
         num_channels: The number of complex channels C, in every layout.
+
+    Example:
+        >>> cn.ComplexGroupNorm(2, 4)(torch.randn(1, 4, 100, dtype=torch.complex64)).shape
+        torch.Size([1, 4, 100])
     """
+
+    _replaces = ("group", "instance")
 
     def __init__(
         self,
@@ -103,29 +68,55 @@ class ComplexGroupNorm(GroupedNorm):
         self.num_channels = check_count("num_channels", num_channels)
         check_groups(num_groups, num_channels)
         check_batch_axis(channel_dim)
-        options = Options(bias, whiten, circular, layout, channel_dim, activation)
-        self._set_up(eps, affine, options, device, dtype)
+        self._set_up_channels(
+            eps=eps,
+            affine=affine,
+            bias=bias,
+            whiten=whiten,
+            circular=circular,
+            layout=layout,
+            channel_dim=channel_dim,
+            activation=activation,
+            device=device,
+            dtype=dtype,
+        )
         self.reset_parameters()
 
     def _channels(self) -> int:
         return self.num_channels
 
-    def _channels_per_group(self) -> int:
-        return check_groups(self.num_groups, self.num_channels)
+    def _compute(self, input: Input) -> Input:
+        self._check_new_weight()
+        parts, layout, _ = check_parts(input, check_layout(self.layout))
+        form = Form(layout, self.channel_dim, self.num_channels)
+        if count_samples(parts, layout) == self.num_groups:
+            check_group_sizes(check_input(input, form)[0], layout, self.num_groups)
+        spec, state = self._describe()
+        return normalize_and_activate(as_input(parts), form, spec, state, activation_of(self))
 
-    def _check_sizes(self, input: Tensors, layout: int) -> None:
-        check_group_sizes(input, layout, self.num_groups)
+    def _describe(self) -> tuple[Spec, State]:
+        members = check_groups(self.num_groups, self.num_channels)
+        return Spec(check_eps(self.eps), self._statistic(), GROUP, members), self._affine_state()
 
     def extra_repr(self) -> str:
-        return self._repr_after(f"{self.num_groups}, {self.num_channels}")
+        return self._repr_of(
+            f"{self.num_groups}, {self.num_channels}", ("eps", "affine"), **_DEFAULTS
+        )
 
 
-class ComplexInstanceNorm(GroupedNorm):
+class ComplexInstanceNorm(NativeNorm):
     """Whitens each channel in each entry of the batch, which is axis 0.
 
-    It has no running statistics. Input, output and arguments are those of
-    :class:`ComplexBatchNorm`, but as in torch, ``affine`` is off by default.
+    This is :class:`ComplexGroupNorm` with one channel in each group. It has no running statistics,
+    and as in torch, ``affine`` is off by default.
+
+    Example:
+        >>> cn.ComplexInstanceNorm(4)(torch.randn(1, 4, 100, dtype=torch.complex64)).shape
+        torch.Size([1, 4, 100])
     """
+
+    _replaces = ("group", "instance")
+    _batched_ndim: int | None = None  # if set, input with one axis less is a single entry
 
     def __init__(
         self,
@@ -145,30 +136,74 @@ class ComplexInstanceNorm(GroupedNorm):
         super().__init__()
         self.num_features = check_count("num_features", num_features)
         check_batch_axis(channel_dim)
-        options = Options(bias, whiten, circular, layout, channel_dim, activation)
-        self._set_up(eps, affine, options, device, dtype)
+        self._set_up_channels(
+            eps=eps,
+            affine=affine,
+            bias=bias,
+            whiten=whiten,
+            circular=circular,
+            layout=layout,
+            channel_dim=channel_dim,
+            activation=activation,
+            device=device,
+            dtype=dtype,
+        )
         self.reset_parameters()
 
     def _channels(self) -> int:
         return self.num_features
 
+    def _compute(self, input: Input) -> Input:
+        self._check_new_weight()
+        parts, layout, ndim = check_parts(input, check_layout(self.layout))
+        if (batched := self._batched_ndim) is not None and ndim != batched:
+            check_ndim(ndim, (batched - 1, batched))
+            if axis := self.channel_dim % batched:  # so that an error shows the caller's own shape
+                check_channels(parts, Form(layout, axis - 1), self.num_features)
+            batch = self._compute(as_input(tuple([part.unsqueeze(0) for part in parts])))
+            return as_input(tuple([part.squeeze(0) for part in tensors_in(batch)]))
+        form = Form(layout, self.channel_dim, self.num_features)
+        if ndim > 1 and count_samples(parts, layout) == parts[0].shape[0] * self.num_features > 0:
+            shape = tuple(check_input(input, form)[0][0].shape)
+            raise ValueError(f"Expected more than 1 spatial element, got input of shape {shape}")
+        spec, state = self._describe()
+        return normalize_and_activate(as_input(parts), form, spec, state, activation_of(self))
+
+    def _describe(self) -> tuple[Spec, State]:
+        return Spec(check_eps(self.eps), self._statistic(), GROUP), self._affine_state()
+
     def extra_repr(self) -> str:
-        return self._repr_after(str(self.num_features))
+        return self._repr_of(str(self.num_features), ("eps", "affine"), **_DEFAULTS)
 
 
 class ComplexInstanceNorm1d(ComplexInstanceNorm):
-    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, L)`` and ``(C, L)``."""
+    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, L)`` and ``(C, L)``.
+
+    Example:
+        >>> cn.ComplexInstanceNorm1d(4)(torch.randn(2, 4, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5])
+    """
 
     _batched_ndim = 3
 
 
 class ComplexInstanceNorm2d(ComplexInstanceNorm):
-    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, H, W)`` and ``(C, H, W)``."""
+    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, H, W)`` and ``(C, H, W)``.
+
+    Example:
+        >>> cn.ComplexInstanceNorm2d(4)(torch.randn(2, 4, 5, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5, 5])
+    """
 
     _batched_ndim = 4
 
 
 class ComplexInstanceNorm3d(ComplexInstanceNorm):
-    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, D, H, W)`` and ``(C, D, H, W)``."""
+    """:class:`ComplexInstanceNorm` for complex shapes ``(N, C, D, H, W)`` and ``(C, D, H, W)``.
+
+    Example:
+        >>> cn.ComplexInstanceNorm3d(4)(torch.randn(2, 4, 5, 5, 5, dtype=torch.complex64)).shape
+        torch.Size([2, 4, 5, 5, 5])
+    """
 
     _batched_ndim = 5

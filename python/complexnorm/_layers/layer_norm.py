@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.types import Device
 
 from .._core.call import RMS, ROWS, Form, Spec, State
 from .._core.checks import check_eps, check_layout, check_normalized_shape
-from .._core.input import Input
-from .._routes.normalize import normalize
-from .fx import find_proxy, record_call
+from .._core.forms import Input
+from .._dispatch.normalize import normalize
 from .native import NativeNorm
 
 _SHOWN = ("eps", "elementwise_affine")
 
 
 class RowNorm(NativeNorm):
-    """It normalises over the last axes, and has parameters for each of their values."""
+    """The base of layer and RMS norm, which pool the last axes and have parameters per value."""
 
     def __init__(
         self,
@@ -35,17 +32,11 @@ class RowNorm(NativeNorm):
         self.elementwise_affine = elementwise_affine
         self.layout = layout
 
-    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
-        if imag is not None:
-            input = input, imag  # type: ignore[assignment]
-        if type(input) is not Tensor and (proxy := find_proxy(input)) is not None:
-            return record_call(self, proxy, input)
+    def _compute(self, input: Input) -> Input:
         self._check_new_weight()
-        form = Form(check_layout(self.layout), -1, None, None, self.normalized_shape)
+        form = Form(check_layout(self.layout), -1, row=self.normalized_shape)
         spec, state = self._describe()
         return normalize(input, form, spec, state)
-
-    _forward = forward
 
     def _channels(self) -> int:
         return math.prod(self.normalized_shape)
@@ -56,6 +47,10 @@ class RowNorm(NativeNorm):
 
 class ComplexLayerNorm(RowNorm):
     """Whitens over the last axes, then applies a learned 2x2 weight and a bias to each value.
+
+    With the mean and the 2x2 covariance V of the values in those axes, as columns (re, im)::
+
+        output = weight (V + eps I)^(-1/2) (input - mean) + bias
 
     The input is a complex tensor ``(..., *normalized_shape)``, a tuple ``(re, im)`` of that shape,
     or a real tensor in the given ``layout``. The output has the input's form and dtype.
@@ -72,6 +67,10 @@ class ComplexLayerNorm(RowNorm):
             ``whiten`` is.
         layout: ``"last"`` for a further real axis of 2, or ``"halves"`` for a real tensor in which
             the first normalised axis is twice as long.
+
+    Example:
+        >>> cn.ComplexLayerNorm(64)(torch.randn(2, 50, 64, dtype=torch.complex64)).shape
+        torch.Size([2, 50, 64])
     """
 
     _replaces = ("layer",)
@@ -106,6 +105,11 @@ class ComplexRMSNorm(RowNorm):
     """Divides by ``sqrt(mean(|input|^2) + eps)`` over the last axes, then applies a real gain.
 
     It keeps the phase. Input, output and arguments are those of :class:`ComplexLayerNorm`.
+
+    Example:
+        >>> z = torch.randn(2, 50, 64, dtype=torch.complex64)
+        >>> torch.allclose(cn.ComplexRMSNorm(64)(z).angle(), z.angle(), atol=1e-6)
+        True
     """
 
     _replaces = ("rms",)

@@ -5,17 +5,25 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.types import Device
 
+from .._core.call import Form
 from .._core.checks import check_count, check_integer, check_layout
-from .._core.input import Input
-from .._routes.mod_relu import mod_relu
-from .base import Cast, assign, check_dtype, complex_values_error, keeping_state_real, real_dtype
-from .fx import find_proxy, record_call
+from .._core.forms import Input
+from .._dispatch.mod_relu import check_and_run
+from .base import (
+    Cast,
+    NativeLayer,
+    assign,
+    check_dtype,
+    complex_values_error,
+    keeping_state_real,
+    real_dtype,
+)
 
 
-class ModReLU(nn.Module):
+class ModReLU(NativeLayer):
     """Computes ``max(0, abs(z) + bias) z / abs(z)``, which keeps the phase, and 0 at z = 0.
 
     Args:
@@ -25,6 +33,10 @@ class ModReLU(nn.Module):
         dtype: The precision of the bias, which is always real.
         layout: ``"last"`` for real ``(N, C, ..., 2)``, ``"halves"`` for real ``(N, 2C, ...)``.
         channel_dim: The channel axis of the complex shape.
+
+    Example:
+        >>> cn.ModReLU(init=-1.0)(torch.tensor([0.5j, 3j])).tolist()
+        [0j, 2j]
     """
 
     num_features: int
@@ -58,13 +70,8 @@ class ModReLU(nn.Module):
     def reset_parameters(self) -> None:
         assign(self.bias, self.init)
 
-    def forward(self, input: Input, imag: Tensor | None = None) -> Any:
-        x: Any = input if imag is None else (input, imag)
-        if type(x) is not Tensor and (proxy := find_proxy(x)) is not None:
-            return record_call(self, proxy, x)
-        return mod_relu(x, self.bias, layout=self.layout, channel_dim=self.channel_dim)
-
-    _forward = forward
+    def _compute(self, input: Input) -> Input:
+        return check_and_run(input, Form(check_layout(self.layout), self.channel_dim), self.bias)
 
     def _apply(self, fn: Cast, recurse: bool = True) -> Any:
         return super()._apply(keeping_state_real(self, fn), recurse)
@@ -76,7 +83,5 @@ class ModReLU(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
-        defaults = {"layout": None, "channel_dim": 1}
-        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
-        settings = [f"{name}={getattr(self, name)!r}" for name in changed]
+        settings = self._changed_settings(layout=None, channel_dim=1)
         return ", ".join([f"num_features={self.num_features}", *settings])

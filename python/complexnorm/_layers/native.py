@@ -1,32 +1,29 @@
 """What the native layers have in common: their parameters, and the format of their state."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
 from .._core.call import SPLIT, WHITEN, Kind, Spec, State, statistic_for
 from .._core.checks import check_eps, check_integer, check_layout, check_memory
 from .._core.torch_private import constant_when_compiled, is_capturing, is_traced, under_mode
 from .activation import Activation, check_activation, check_follows, check_option
-from .base import ComplexNorm, assign, check_dtype, complex_values_error, identity, real_dtype
+from .base import (
+    ComplexNorm,
+    NativeLayer,
+    assign,
+    check_dtype,
+    complex_values_error,
+    identity,
+    real_dtype,
+)
 
 
-class Options(NamedTuple):
-    """The keyword arguments that batch, group and instance norm share."""
-
-    bias: bool
-    whiten: bool
-    circular: bool
-    layout: str | None
-    channel_dim: int
-    activation: Activation | None
-
-
-class NativeNorm(ComplexNorm):
+class NativeNorm(NativeLayer, ComplexNorm):
     _version = 2  # of the stored format; every other library's layer has torch's default of 1
     _replaces: tuple[Kind, ...]  # the layers whose checkpoints people may try to load into it
 
@@ -37,6 +34,8 @@ class NativeNorm(ComplexNorm):
     bias: nn.Parameter | None
     whiten: bool
     circular: bool
+    layout: str | None
+    activation: Activation | None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass with a forward of its own may have a use for any attribute.
@@ -44,7 +43,7 @@ class NativeNorm(ComplexNorm):
             check_option(self._kind(), name, value)
             if name == "activation" and value is not None:
                 check_activation(value, self._channels(), in_place=False)
-                check_follows(value, self.layout, self.channel_dim)  # type: ignore[arg-type]
+                check_follows(value, self.layout, self.channel_dim)
         super().__setattr__(name, value)
 
     def _kind(self) -> Kind:
@@ -76,9 +75,36 @@ class NativeNorm(ComplexNorm):
             self.register_parameter(name, nn.Parameter(tensor) if is_learned else None)
         self._unchecked = {"weight"} if wanted["weight"] and self._statistic() == WHITEN else set()
 
+    def _set_up_channels(
+        self,
+        *,
+        eps: float,
+        affine: bool,
+        bias: bool,
+        whiten: bool,
+        circular: bool,
+        layout: str | None,
+        channel_dim: int,
+        activation: Activation | None,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        """Take the arguments that batch, group and instance norm share."""
+        check_layout(layout)
+        self.eps, self.affine, self.layout = check_eps(eps), affine, layout
+        self.whiten, self.circular = bool(whiten), bool(circular)
+        self.channel_dim = check_integer("channel_dim", channel_dim)
+        learned = {"weight": affine, "bias": affine and bias}
+        self._create_parameters((self._channels(),), learned, device, dtype)
+        if activation is not None:
+            check_activation(activation, self._channels(), getattr(self, "inplace", False))
+            if device is not None or dtype is not None:
+                activation.to(device=device, dtype=dtype and real_dtype(dtype))
+        self.activation = activation
+
     def _check_new_weight(self) -> None:
         """Refuse 2x2 weights that were filled like a real norm's gains, before their first use."""
-        if is_compiling():
+        if is_dynamo_compiling():
             _trust_weight(self)
         elif self._unchecked and _can_be_read(self.weight):
             _refuse_filled(self)
@@ -102,7 +128,7 @@ class NativeNorm(ComplexNorm):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        from ..compat._drop_ins.checkpoints import foreign_checkpoint_error  # compat imports us
+        from ..compat._drop_ins.building import foreign_checkpoint_error  # compat imports us
 
         state = {
             key.removeprefix(prefix): value
@@ -121,8 +147,8 @@ class NativeNorm(ComplexNorm):
 
     def _repr_of(self, sizes: str, always: tuple[str, ...], **defaults: object) -> str:
         """List the settings in `always`, and those that differ from their `defaults`."""
-        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
-        settings = [f"{name}={getattr(self, name)!r}" for name in (*always, *changed)]
+        settings = [f"{name}={getattr(self, name)!r}" for name in always]
+        settings += self._changed_settings(**defaults)
         if self.weight is not None and getattr(self, "bias", True) is None:
             settings.append("bias=False")
         return ", ".join([sizes, *settings])
@@ -148,24 +174,3 @@ def _refuse_filled(layer: Any) -> None:
             "filled with nearly one value, as by an initialisation for real norms. That makes both "
             "parts of the output equal. For a complexnorm.ComplexNorm, call reset_parameters()."
         )
-
-
-class ChannelNorm(NativeNorm):
-    """It has parameters for each index of a channel axis."""
-
-    activation: Activation | None
-
-    def _set_up(
-        self, eps: float, affine: bool, options: Options, device: Device, dtype: torch.dtype | None
-    ) -> None:
-        check_layout(options.layout)
-        self.eps, self.affine, self.layout = check_eps(eps), affine, options.layout
-        self.whiten, self.circular = bool(options.whiten), bool(options.circular)
-        self.channel_dim = check_integer("channel_dim", options.channel_dim)
-        learned = {"weight": affine, "bias": affine and options.bias}
-        self._create_parameters((self._channels(),), learned, device, dtype)
-        if (activation := options.activation) is not None:
-            check_activation(activation, self._channels(), getattr(self, "inplace", False))
-            if device is not None or dtype is not None:
-                activation.to(device=device, dtype=dtype and real_dtype(dtype))
-        self.activation = activation

@@ -9,33 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._backends.reference.inference import whitening_for
 from .._core.call import HALVES, LAST, ROWS, Spec, State
 from .._core.torch_private import call_is_only_forward
+from .._dispatch.validate import flatten_rows
 from .._layers.activation import activation_of
-from .._layers.group_norm import GroupedNorm
 from .._layers.layer_norm import RowNorm
 from .._layers.mod_relu import ModReLU
 from .._layers.native import NativeNorm
-from .._reference.inference import whitening_for
-from .._routes.checked import flatten_rows
 from ..compat._convert.converted import Converted
 from ..compat._convert.find import Match
-from ..compat._drop_ins.children import CHILD_CLASSES
+from ..compat._drop_ins.formats import STYLES
 from ..compat._drop_ins.layers import DropIn
 from ..compat._drop_ins.library_norm import LibraryNorm, Options
-from ..compat._drop_ins.styles import STYLES
-from ..compat._drop_ins.two_norms import SplitDropIn
+from ..compat._drop_ins.two_norms import CHILD_CLASSES, SplitDropIn
 from .inference_layers import Arithmetic, InferenceNorm, PlainModReLU, RealNorm
-from .tree import replace_modules
+from .sync import replace_modules
 
 _LAYOUTS = {LAST: "last", HALVES: "halves"}
 _REAL_BATCH_NORMS = (*CHILD_CLASSES, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def for_inference(model: nn.Module) -> nn.Module:
-    """A copy of ``model`` in eval mode, with every layer of ours made of plain torch operations.
+    """Return a copy of ``model`` in eval mode, with our layers made of plain torch operations.
 
     What torch.fx, torch.export or ONNX make of it runs where complexnorm is not installed.
+
+    Example:
+        >>> plain = cn.for_inference(cn.ComplexBatchNorm1d(4, layout="halves"))
+        >>> program = torch.export.export(plain, (torch.randn(2, 8, 10),))
+        >>> "complexnorm" in str(program.graph)
+        False
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -72,7 +76,7 @@ def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
 
 
 def _of_native(layer: Any) -> InferenceNorm:
-    ndim = layer._batched_ndim if isinstance(layer, GroupedNorm) else None
+    ndim = getattr(layer, "_batched_ndim", None)
     row = layer.normalized_shape if isinstance(layer, RowNorm) else None
     channel_dim = -len(row) if row else layer.channel_dim
     if ndim is not None:  # count from the end, as the batch's axis may be absent

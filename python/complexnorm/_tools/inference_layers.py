@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from .._backends.reference.inference import along_axis, on_parts
 from .._core.call import Form
 from .._core.checks import check_layout
-from .._core.input import check_channels, check_input, check_ndim, check_parts, check_row
+from .._core.forms import check_channels, check_input, check_ndim, check_parts, check_row
 from .._core.torch_private import RealBatchNorm, is_jit_tracing
-from .._reference.mod_relu import along_axis, on_parts
+from ..compat._drop_ins.formats import STYLES, bind, call_in_style
 from ..compat._drop_ins.layers import on_halves_along
-from ..compat._drop_ins.styles import STYLES, bind, call_in_style
 
 
 class RealNorm(RealBatchNorm):
@@ -116,7 +116,7 @@ class Arithmetic(nn.Module):
 
 
 class InferenceNorm(nn.Module):
-    """Is called as the layer was that it stands for."""
+    """Gives the plain arithmetic the call signature of the original layer."""
 
     _form: str | None = None  # a native layer's
     _arguments = ("input",)

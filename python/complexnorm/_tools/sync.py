@@ -1,6 +1,7 @@
 """Turns synchronised statistics on and off throughout a model."""
 
 import warnings
+from collections.abc import Callable
 
 import torch.distributed as dist
 from torch import nn
@@ -9,11 +10,14 @@ from .._core.collectives import GroupHandle
 from .._core.torch_private import RealBatchNorm
 from .._layers.batch_norm import UNSYNCHRONISED_LAYERS, ComplexBatchNorm, SyncComplexBatchNorm
 from ..compat._convert.converted import Converted
-from ..compat._drop_ins.children import CHILD_CLASSES, AnyRankBatchNorm, ChildBatchNorm
 from ..compat._drop_ins.layers import DropIn
 from ..compat._drop_ins.libraries import LIBRARIES
-from ..compat._drop_ins.two_norms import SplitDropIn
-from .tree import replace_modules
+from ..compat._drop_ins.two_norms import (
+    CHILD_CLASSES,
+    AnyRankBatchNorm,
+    ChildBatchNorm,
+    SplitDropIn,
+)
 
 _CLASS_BEFORE = "_class_before_sync"
 
@@ -25,6 +29,10 @@ def convert_sync_batchnorm(
 
     Parameters, buffers and the training mode stay the same objects and values. Returns the model,
     or its replacement if it is itself a real batch norm.
+
+    Example:
+        >>> type(cn.convert_sync_batchnorm(cn.ComplexBatchNorm2d(4))).__name__
+        'SyncComplexBatchNorm'
     """
     handle = GroupHandle(process_group)
 
@@ -55,7 +63,12 @@ def convert_sync_batchnorm(
 
 
 def revert_sync_batchnorm(model: nn.Module) -> nn.Module:
-    """Undo :func:`convert_sync_batchnorm`, also for layers that were built synchronised."""
+    """Undo :func:`convert_sync_batchnorm`, also for layers that were built synchronised.
+
+    Example:
+        >>> type(cn.revert_sync_batchnorm(cn.SyncComplexBatchNorm(4))).__name__
+        'ComplexBatchNorm'
+    """
     for module in model.modules():
         if type(module) is SyncComplexBatchNorm:
             by_ranks = {layer._ranks: layer for layer in UNSYNCHRONISED_LAYERS}
@@ -111,3 +124,29 @@ def _warn_left_unsynchronised(module: nn.Module) -> None:
         "norm, whose own behaviour SyncBatchNorm would lose.",
         stacklevel=2,
     )
+
+
+Replacement = Callable[[nn.Module], nn.Module | None]
+
+
+def replace_modules(model: nn.Module, replacement: Replacement) -> nn.Module:
+    """Put replacement(module) in each module's place, or look inside it if that gives None.
+
+    A module that occurs several times is asked about once, and stays shared.
+    """
+    return _visit(model, replacement, done={})
+
+
+# Not a closure: one that calls itself is a cycle, and would keep the model alive.
+def _visit(
+    module: nn.Module, replacement: Replacement, done: dict[nn.Module, nn.Module]
+) -> nn.Module:
+    if module not in done:
+        new = replacement(module)
+        done[module] = module if new is None else new
+        if new is None:
+            # Not named_children(), which lists a repeated child only once.
+            for name, child in module._modules.items():
+                if child is not None:
+                    module._modules[name] = _visit(child, replacement, done)
+    return done[module]

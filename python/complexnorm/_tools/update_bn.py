@@ -20,6 +20,12 @@ def update_bn(
 
     Running statistics become the plain mean over the batches of ``loader``; of a list or tuple, the
     first item is the input. Frozen layers keep theirs. If a batch raises, nothing has changed.
+
+    Example:
+        >>> norm = cn.ComplexBatchNorm1d(4)
+        >>> cn.update_bn(torch.randn(3, 8, 4, dtype=torch.complex64), norm)
+        >>> norm.num_batches_tracked
+        tensor(3)
     """
     norms = [m for m in model.modules() if isinstance(m, RealBatchNorm) or is_our_batch_norm(m)]
     frozen = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._core.containers import is_distributed
+from ..._core.checks import is_distributed
 from .guard import is_plain
 
 Sizes = tuple[int | None, ...]  # None for a free axis, which may have any size

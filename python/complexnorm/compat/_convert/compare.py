@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core.containers import tensors_in
+from ..._core.checks import tensors_in
 from .._drop_ins.library_norm import Path, member_at
 from .calls import Call, arguments_for
-from .closed_world import ClosedWorld, Refusal, Step
+from .closed_world import POLAR, ClosedWorld, Refusal, Step
 from .guard import Guard
-from .habits import Habits, habits_of
-from .operations import POLAR
+from .guesses import Habits, habits_of
 from .rules import Rule, tensors_of
 from .trial import Failure, Function, Probe, Trial, is_float, noise, twin_of
 

@@ -15,13 +15,12 @@ from torch.compiler import is_compiling
 
 from ..._core.torch_private import is_stored, is_traced, under_func_transform
 from ..._layers.activation import activation_of, check_option
-from ..._layers.base import ComplexNorm
-from ..._layers.fx import find_proxy, record_call
+from ..._layers.base import ComplexNorm, find_proxy, record_call
 from ..._layers.running import PoolsOverBatch
 from .._drop_ins.library_norm import NO_OPTIONS, LibraryNorm, Options
 from .calls import Call, Signature, by_position, signature_of
 from .find import Finder, Match
-from .habits import HALF_DTYPES
+from .guesses import HALF_DTYPES
 
 _OPTIONS = ("activation", "inplace", "use_global_stats", "_sync")
 _OF_BOTH_PARTS = ("eps", "momentum")

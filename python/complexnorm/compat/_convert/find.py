@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.call import LAST
+from ..._core.checks import is_distributed
 from ..._core.collectives import GroupHandle
-from ..._core.containers import is_distributed
 from .calls import Call, Signature
 from .closed_world import Step
 from .compare import Case, compare, steps_of

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from ..._core.call import COMPLEX_OR_PAIR, Form
 from ..._core.torch_private import under_forward_ad
+from ..._dispatch import mod_relu
 from ..._layers.activation import on_real_values
 from ..._layers.base import tensor_of
-from ..._routes import mod_relu
-from ..._routes.functional import complex_batch_norm, complex_group_norm, complex_rms_norm
+from ...ops import complex_batch_norm, complex_group_norm, complex_rms_norm
+from .._drop_ins.formats import call_in_style
 from .._drop_ins.library_norm import NO_OPTIONS, LibraryNorm, Options, Path, member_at
-from .._drop_ins.styles import call_in_style
-from .closed_world import Step
-from .operations import ACTIVATIONS
+from .closed_world import ACTIVATIONS, Step
 
 # Some layers divide by a modulus or a length that they clamp to at least this.
 _LEAST_MODULUS = 1e-12

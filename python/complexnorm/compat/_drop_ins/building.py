@@ -1,22 +1,27 @@
-"""Builds a drop-in from the arguments of its original's constructor."""
+"""Builds a drop-in by its name, and tells which drop-in a foreign checkpoint needs."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._core.call import Kind
 from ..._core.checks import check_eps, check_integer, check_momentum
 from ..._layers.base import check_dtype, real_dtype, statistics_dtype
-from .children import ChildBatchNorm
-from .constructors import Configuration
-from .formats import PARAMETERS, Field, Role
+from .formats import NATIVE_FORMAT, PARAMETERS, Field, Role
 from .layers import DropIn, WhiteningDropIn
-from .libraries import LIBRARIES, Library
-from .two_norms import SplitDropIn
+from .libraries import LIBRARIES, Configuration, Library, libraries_of
+from .two_norms import ChildBatchNorm, SplitDropIn
 
 
 def names() -> list[str]:
-    """List the names that :func:`drop_in` knows."""
+    """List the names that :func:`drop_in` knows.
+
+    Example:
+        >>> "complexpytorch" in cn.compat.names()
+        True
+    """
     return list(LIBRARIES)
 
 
@@ -25,6 +30,10 @@ def drop_in(name: str, *args: Any, **kwargs: Any) -> nn.Module:
 
     It takes that layer's constructor arguments, is called in the same way, has the same state dict
     and computes the same function.
+
+    Example:
+        >>> cn.compat.drop_in("dccrn", 8)(torch.randn(2, 8, 5, 5)).shape
+        torch.Size([2, 8, 5, 5])
     """
     if not isinstance(name, str) or name not in LIBRARIES:
         raise ValueError(f"name must be one of {', '.join(LIBRARIES)}, got {name!r}")
@@ -95,3 +104,42 @@ def _new_tensor(role: Role, field: Field, configuration: Configuration) -> Tenso
     if row := configuration.options.get("normalized_shape"):  # those formats have the row last
         shape = (*shape[:-1], *row)
     return torch.zeros(shape, dtype=dtype, device=configuration.device)
+
+
+def foreign_checkpoint_error(
+    state: Mapping[str, Tensor],
+    own: Mapping[str, Tensor | None],
+    kinds: Collection[Kind],
+    prefix: str,
+    version: int | None,
+) -> str | None:
+    """What to say if `state` is from another library's layer of these kinds, and ours has `own`."""
+    shapes = {name: tensor.shape for name, tensor in own.items() if tensor is not None}
+    has_our_shapes = NATIVE_FORMAT.channels(state) is not None or all(
+        shapes.get(name) == tensor.shape for name, tensor in state.items()
+    )
+    # Where the shapes could be ours, only the version tells: theirs is torch's default of 1.
+    if has_our_shapes and version != 1:
+        return None
+    names = [name for name, library in libraries_of(*kinds).items() if _wrote(library, state)]
+    if not names:
+        return None
+    layers = " or ".join(f"complexnorm.compat.drop_in({name!r}, ...)" for name in names)
+    layer = prefix.rstrip(".") or "this layer"
+    advice = (
+        f"comes from another library's complex norm, and means something else in "
+        f"complexnorm's own. Load it into {layers}, or into the original model, before or after "
+        "complexnorm.convert(model)."
+    )
+    if not has_our_shapes:
+        return f"The state of {layer} {advice}"
+    return (
+        f"The state of {layer} has version 1. If it is from a traced or scripted module of ours, "
+        f"which loses the version, load dict(state_dict) instead. Otherwise it {advice}"
+    )
+
+
+def _wrote(library: Library, state: Mapping[str, Tensor]) -> bool:
+    if library.children:
+        return {key.partition(".")[0] for key in state} == set(library.children)
+    return library.state.channels(state) is not None

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from ..._core.call import COMPLEX_OR_PAIR
 from ..._core.collectives import GroupHandle
-from ..._core.input import Input
+from ..._core.forms import Input
 from ..._layers.activation import Activation, activation_of, check_option
-from ..._layers.base import ComplexNorm
-from ..._layers.fx import find_proxy, record_call
+from ..._layers.base import ComplexNorm, find_proxy, record_call
 from ..._layers.running import PoolsOverBatch, mend_loaded_statistics
-from .formats import Names
+from .formats import STYLES, Names, bind, call_in_style
 from .libraries import LIBRARIES
 from .library_norm import NO_OPTIONS, LibraryNorm, Options
-from .styles import STYLES, bind, call_in_style
 
 
 class DropIn(ComplexNorm):

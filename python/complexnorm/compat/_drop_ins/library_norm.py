@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from ..._core.call import GROUP, RMS, ROWS, SPLIT, WHITEN, Form, Kind, Spec, State
 from ..._core.checks import check_eps, check_groups
 from ..._core.collectives import GroupHandle
-from ..._core.input import Input
+from ..._core.forms import Input
 from ..._core.packing import Tensors, pack
 from ..._layers.activation import normalize_and_activate
 from ..._layers.base import assign, identity, tensor_of, widen_statistics
 from ..._layers.running import COUNTER, batch_norm_spec
-from .formats import ROLES, Names, Role
+from .formats import ROLES, Names, Role, Style
 from .libraries import Library
-from .styles import Style
 
 Path = tuple[str, ...]  # from a module to one inside it
 

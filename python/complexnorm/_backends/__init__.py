@@ -1,0 +1,1 @@
+"""What computes: the compiled kernels, and the reference in plain PyTorch."""
