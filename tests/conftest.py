@@ -71,6 +71,7 @@ def reference(monkeypatch):
     """Routes every call as on a device without kernels."""
     monkeypatch.setattr(loader, "_binaries", {"cpu": None, "cuda": None})
     monkeypatch.setattr(loader, "fast_path", lambda *call: None)
+    monkeypatch.setattr(loader, "fast_mod_relu", lambda *call: None)
 
 
 @pytest.fixture(params=["kernels", "reference"])

@@ -6,6 +6,8 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "autograd/in_place.h"
+#include "autograd/mod_relu.h"
 #include "autograd/reading.h"
 
 namespace complexnorm::autograd {
@@ -30,6 +32,15 @@ bool backward_reads_samples(const Call& call) {
          binding::Pooling(plan.codes.pooling) == binding::Pooling::kRows;
 }
 
+// A small call on the CPU is over before another thread could have made use of the GIL.
+template <class Work>
+void without_gil_if_long(const at::Tensor& input, Work work) {
+  if (input.is_cpu() && input.numel() <= 8192) return work();
+  const py::gil_scoped_release other_threads_may_run;
+  work();
+}
+
+// Leaves the outcome without output if the call is one to hand back.
 void run(const Call& call, const binding::EntryPoints& kernels, bool records, Outcome& outcome) {
   RECORD_FUNCTION("complexnorm::forward", c10::ArrayRef<const c10::IValue>());
   const bool updates = call.update && !is_repeat();
@@ -51,12 +62,21 @@ void run(const Call& call, const binding::EntryPoints& kernels, bool records, Ou
     outcome.statistics = allocate(sizes, {sizes[1], 1}, at::kDouble, input[0]->device());
     forward.statistics = described(&outcome.statistics, Access::kWrite);
   }
-  outcome.output = allocate_each_like(input);
-  forward.output = described(borrow(outcome.output), Access::kWrite);
-  // A small call on the CPU is over before another thread could have made use of the GIL.
-  if (input[0]->is_cpu() && input[0]->numel() <= 8192) return kernels.forward(forward);
-  const py::gil_scoped_release other_threads_may_run;
-  kernels.forward(forward);
+  at::Tensor moments;
+  without_gil_if_long(*input[0], [&] {
+    if (call.plan.in_place && outcome.keeps_input) {
+      if (!can_work_from_output(call, forward, kernels, moments)) return;
+      if (moments.defined() && forward.settings.batch_statistics)
+        forward.gathered = described(&moments);
+    }
+    if (call.plan.in_place) {
+      for (const at::Tensor* x : input) outcome.output.push_back(*x);
+    } else {
+      outcome.output = allocate_each_like(input);
+    }
+    forward.output = described(borrow(outcome.output), Access::kWrite);
+    kernels.forward(forward);
+  });
 }
 
 bool read_call(PyObject* const* arguments, Call& call) try {
@@ -78,6 +98,13 @@ py::object to_python(const at::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+py::object to_python(const Owned& output) {
+  if (output.size() == 1) return to_python(output[0]);
+  return py::make_tuple(to_python(output[0]), to_python(output[1]));
+}
+
+bool autograd_records() { return at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled(); }
+
 // Takes the input, a Form, a Spec and a State. Returns the output and the statistics, or None.
 PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -85,13 +112,15 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   Call call;
   if (thread_is_watched() || under_function_mode() || !read_call(arguments, call)) Py_RETURN_NONE;
   const binding::EntryPoints* const kernels = kernels_for(*call.operands[kInput][0]);
-  const bool records = at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() &&
+  const bool records = autograd_records() &&
                        std::any_of(call.operands.begin(), call.operands.end(), any_requires_grad);
   if (records && std::any_of(call.operands.begin(), call.operands.end(), any_is_inference)) {
     Py_RETURN_NONE;  // saving it would raise, and only after the running statistics have moved
   }
+  if (call.plan.in_place && !may_overwrite(call, records)) Py_RETURN_NONE;
   Outcome outcome{call.plan, {}, {}, records && backward_reads_samples(call)};
   if (!kernels || !is_accepted([&] { run(call, *kernels, records, outcome); })) Py_RETURN_NONE;
+  if (outcome.output.empty()) Py_RETURN_NONE;
 
   if (records) {
     c10::SmallVector<at::Tensor, 8> operands;
@@ -100,10 +129,45 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     }
     const variable_list output = Normalize::apply(at::TensorList(operands), outcome);
     outcome.output.assign(output.begin(), output.end());
+  } else if (call.plan.in_place) {
+    for (const at::Tensor& y : outcome.output) {
+      if (!y.is_inference()) torch::autograd::impl::bump_version(y);
+    }
   }
-  py::object y = to_python(outcome.output[0]);
-  if (outcome.output.size() == 2) y = py::make_tuple(y, to_python(outcome.output[1]));
-  return PyTuple_Pack(2, y.ptr(), to_python(outcome.statistics).ptr());
+  return PyTuple_Pack(2, to_python(outcome.output).ptr(), to_python(outcome.statistics).ptr());
+  END_HANDLE_TH_ERRORS
+}
+
+// Takes the input, its layout and channel axis, the bias and `by_angle`. Returns the output, or
+// None.
+PyObject* mod_relu(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_INTERNAL_ASSERT(count == 5);
+  Borrowed input, bias;
+  ModReluPlan plan{0, 0, arguments[4] == Py_True};
+  if (thread_is_watched() || under_function_mode() || !PyLong_CheckExact(arguments[2]) ||
+      !read_input(arguments[0], input) || !read_tensor(arguments[3], bias) || bias[0]->dim() != 1 ||
+      !read_layout(arguments[1], arguments[2], input, plan.layout, plan.channel_dim)) {
+    Py_RETURN_NONE;
+  }
+  const binding::EntryPoints* const kernels = kernels_for(*input[0]);
+  Owned output;
+  const auto forward = [&] {
+    RECORD_FUNCTION("complexnorm::mod_relu", c10::ArrayRef<const c10::IValue>());
+    output = allocate_each_like(input);
+    binding::ModReluCall call = plan.call(input, bias);
+    call.output = described(borrow(output), Access::kWrite);
+    without_gil_if_long(*input[0], [&] { kernels->mod_relu_forward(call); });
+  };
+  if (!kernels || !is_accepted(forward)) Py_RETURN_NONE;
+
+  if (autograd_records() && (any_requires_grad(input) || any_requires_grad(bias))) {
+    Owned operands{*bias[0]};
+    for (const at::Tensor* x : input) operands.push_back(*x);
+    const variable_list recorded = ModRelu::apply(at::TensorList(operands), plan, &output);
+    output.assign(recorded.begin(), recorded.end());
+  }
+  return to_python(output).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
@@ -113,14 +177,18 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m, py::mod_gil_not_used()) {
   using namespace complexnorm;
   // Not by pybind11, whose dispatch would add a tenth to a small call.
+  const auto method = [](const char* name, auto function) {
+    return PyMethodDef{name, PyCFunction(reinterpret_cast<void (*)()>(function)), METH_FASTCALL,
+                       nullptr};
+  };
   static PyMethodDef functions[] = {
-      {"normalize", PyCFunction(reinterpret_cast<void (*)()>(autograd::normalize)), METH_FASTCALL,
-       nullptr},
-      {}};
+      method("normalize", autograd::normalize), method("mod_relu", autograd::mod_relu), {}};
   if (PyModule_AddFunctions(m.ptr(), functions) != 0) throw py::error_already_set();
 
-  m.def("use_python", [](py::function is_repeat, py::function under_mode, py::function backward) {
-    autograd::python = {is_repeat.release(), under_mode.release(), backward.release()};
+  m.def("use_python", [](py::function is_repeat, py::function under_mode, py::function backward,
+                         py::function mod_relu_backward) {
+    autograd::python = {is_repeat.release(), under_mode.release(), backward.release(),
+                        mod_relu_backward.release()};
   });
   m.def("serve", [](std::optional<int64_t> card, const py::capsule& entry_points) {
     void* pointer = PyCapsule_GetPointer(entry_points.ptr(), binding::EntryPoints::kVersion);

@@ -27,6 +27,7 @@ struct Plan {
   binding::Codes codes;
   double eps, negative_slope;
   int64_t has_negative_slope;
+  int64_t in_place;
   ByRole<int64_t> counts;  // of tensors
 
   std::optional<double> slope() const {
@@ -36,7 +37,8 @@ struct Plan {
 };
 
 // Two letters for each byte, since the string may pass through Python as text.
-inline std::string to_text(const Plan& plan) {
+template <class Plan>
+std::string to_text(const Plan& plan) {
   const auto bytes = bit_cast<std::array<uint8_t, sizeof(Plan)>>(plan);
   std::array<char, 2 * sizeof(Plan)> text;
   for (size_t i = 0; i < bytes.size(); ++i) {
@@ -46,7 +48,8 @@ inline std::string to_text(const Plan& plan) {
   return {text.data(), text.size()};
 }
 
-inline Plan from_text(const std::string& text) {
+template <class Plan>
+Plan from_text(const std::string& text) {
   std::array<uint8_t, sizeof(Plan)> bytes;
   for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = text[i] << 4 | (text[bytes.size() + i] & 15);
   return bit_cast<Plan>(bytes);
@@ -55,9 +58,23 @@ inline Plan from_text(const std::string& text) {
 // The functions that Python passes in at load. They are never released, since the interpreter may
 // be gone by then.
 struct PythonFunctions {
-  py::handle is_repeat, under_mode, backward;
+  py::handle is_repeat, under_mode, backward, mod_relu_backward;
 };
 inline PythonFunctions python;
+
+// Only a python_error keeps its Python type on the way through autograd's engine.
+template <class... Arguments>
+variable_list call_in_backward(py::handle function, const Arguments&... arguments) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return function(arguments...).template cast<variable_list>();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    python_error persisted;
+    persisted.persist();
+    throw persisted;
+  }
+}
 
 // A forward that has run.
 struct Outcome {
@@ -73,6 +90,8 @@ struct Backward {
   const at::Tensor& statistics;
   at::TensorList grad_output;
   ByRole<bool> needs;
+
+  bool works_from_output() const { return plan.in_place && !saved[kInput].empty(); }
 };
 
 // Both of these return the gradients that are needed, in the order of their roles.
@@ -93,6 +112,7 @@ inline std::optional<variable_list> backward_by_kernels(const Backward& b) {
     call.settings = b.plan.settings();
     call.grad_output = described(borrow(b.grad_output));
     call.saved = read(kInput);
+    call.saved_is_output = b.works_from_output();
     call.statistics = described(&b.statistics);
     call.parameters = {read(kWeight), read(kBias), read(kSlope)};
     call.grad_input = written(kInput);
@@ -108,26 +128,16 @@ inline std::optional<variable_list> backward_by_kernels(const Backward& b) {
 
 // For higher derivatives, batched gradients, compiled autograd and modes that began after forward.
 inline variable_list backward_by_python(const Backward& b) {
-  const py::gil_scoped_acquire gil;
-  try {
-    binding::Codes codes = b.plan.codes;
-    variable_list state;
-    for (const Role role : {kWeight, kBias, kSlope}) {
-      codes.counts[role - kWeight] = b.saved[role].size();
-      state.insert(state.end(), b.saved[role].begin(), b.saved[role].end());
-    }
-    const auto values = bit_cast<std::array<int64_t, sizeof(codes) / sizeof(int64_t)>>(codes);
-    const py::tuple operands =
-        py::make_tuple(b.saved[kInput].vec(), state, values, b.plan.eps, b.plan.slope());
-    return python.backward(operands, b.statistics, b.grad_output.vec(), b.needs)
-        .cast<variable_list>();
-  } catch (py::error_already_set& error) {
-    // Only this kind of exception keeps its Python type on the way through autograd's engine.
-    error.restore();
-    python_error persisted;
-    persisted.persist();
-    throw persisted;
+  binding::Codes codes = b.plan.codes;
+  variable_list state;
+  for (const Role role : {kWeight, kBias, kSlope}) {
+    codes.counts[role - kWeight] = b.saved[role].size();
+    state.insert(state.end(), b.saved[role].begin(), b.saved[role].end());
   }
+  const auto values = bit_cast<std::array<int64_t, sizeof(codes) / sizeof(int64_t)>>(codes);
+  const std::tuple operands{b.saved[kInput].vec(), state, values, b.plan.eps, b.plan.slope()};
+  return call_in_backward(python.backward, operands, b.statistics, b.grad_output.vec(), b.needs,
+                          b.works_from_output());
 }
 
 struct Normalize : torch::autograd::Function<Normalize> {
@@ -139,13 +149,15 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::TensorList kept = operands.slice(outcome.keeps_input ? 0 : plan.counts[kInput]);
     variable_list saved(kept.size() + 1, outcome.statistics);
     std::copy(kept.begin(), kept.end(), saved.begin());
-    // Without an activation, backward needs only the bias's shape. As with torch's layers, it may
+    // Mostly backward needs only the bias's shape. As with torch's layers, it may
     // then be written to in the meantime, so this saves an alias with a version of its own.
-    if (!plan.has_negative_slope && !plan.counts[kSlope]) {
+    if (!plan.has_negative_slope && !plan.counts[kSlope] &&
+        !(plan.in_place && outcome.keeps_input)) {
       const auto end = saved.end() - 1;
       std::transform(end - plan.counts[kBias], end, end - plan.counts[kBias],
                      std::mem_fn(&at::Tensor::variable_data));
     }
+    if (plan.in_place) ctx->mark_dirty({outcome.output.begin(), outcome.output.end()});
     ctx->save_for_backward(std::move(saved));
     ctx->saved_data["plan"] = to_text(plan);
     return {outcome.output.begin(), outcome.output.end()};
@@ -153,7 +165,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
 
   static variable_list backward(AutogradContext* ctx, variable_list grad_output) {
     const variable_list saved = ctx->get_saved_variables();
-    const Plan plan = from_text(ctx->saved_data["plan"].toStringRef());
+    const Plan plan = from_text<Plan>(ctx->saved_data["plan"].toStringRef());
     Backward b{plan, {}, saved.back(), grad_output, {}};
     const ByRole<int64_t>& counts = b.plan.counts;
     at::TensorList rest(saved.data(), saved.size() - 1);
@@ -168,12 +180,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
     }
 
     std::optional<variable_list> needed;
-    if (!at::GradMode::is_enabled() && !thread_is_watched() &&
-        std::all_of(saved.begin(), saved.end(), is_ordinary) &&
-        std::all_of(grad_output.begin(), grad_output.end(), is_ordinary) &&
-        kernels_for(b.statistics)) {
-      needed = backward_by_kernels(b);
-    }
+    if (suits_backward_kernels(saved, grad_output)) needed = backward_by_kernels(b);
     if (!needed) needed = backward_by_python(b);
 
     variable_list gradients;

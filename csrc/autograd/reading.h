@@ -82,8 +82,7 @@ inline bool read_update(py::handle update, Call& call) {
 inline bool read_spec(py::handle spec, Call& call) {
   const auto [eps, statistic, pooling, set_channels, batch_statistics, update, process_group,
               inplace, packings, correction, centre, scale, negative_slope] = fields<13>(spec);
-  if (!process_group.is_none() || inplace.cast<bool>() || !centre.cast<bool>() ||
-      !scale.cast<bool>()) {
+  if (!process_group.is_none() || !centre.cast<bool>() || !scale.cast<bool>()) {
     return false;
   }
   binding::Codes& codes = call.plan.codes;
@@ -94,10 +93,23 @@ inline bool read_spec(py::handle spec, Call& call) {
   codes.correction = integer(correction);
   const auto each = fields<4>(packings);
   std::transform(each.begin(), each.end(), codes.packings.begin(), integer);
+  call.plan.in_place = inplace.cast<bool>();
   call.plan.eps = number(eps);
   call.plan.has_negative_slope = !negative_slope.is_none();
   call.plan.negative_slope = negative_slope.is_none() ? 0 : number(negative_slope);
   return update.is_none() || read_update(update, call);
+}
+
+// Makes the layout the input's own, and the axis positive.
+inline bool read_layout(py::handle layout, py::handle channel_dim, const Borrowed& parts,
+                        int64_t& own_layout, int64_t& axis) {
+  using binding::Layout;
+  const at::Tensor& x = *parts[0];
+  own_layout = x.is_complex() || parts.size() == 2 ? Layout::kComplexOrPair : integer(layout);
+  const int64_t ndim = x.dim() - (own_layout == Layout::kLast), given = integer(channel_dim);
+  if (ndim < 2 || given < -ndim || given >= ndim || x.numel() == 0) return false;
+  axis = (given + ndim) % ndim;
+  return true;
 }
 
 // This comes last, as it holds the input to the form.
@@ -107,11 +119,9 @@ inline bool read_form(py::handle form, Call& call) {
   const Borrowed& parts = call.operands[kInput];
   const at::Tensor& x = *parts[0];
   binding::Codes& codes = call.plan.codes;
-  codes.layout = x.is_complex() || parts.size() == 2 ? Layout::kComplexOrPair : integer(layout);
-  const int64_t ndim = x.dim() - (codes.layout == Layout::kLast), axis = integer(channel_dim);
-  if (ndim < 2 || axis < -ndim || axis >= ndim || x.numel() == 0) return false;
-  codes.channel_dim = (axis + ndim) % ndim;
+  if (!read_layout(layout, channel_dim, parts, codes.layout, codes.channel_dim)) return false;
 
+  const int64_t ndim = x.dim() - (codes.layout == Layout::kLast);
   const int64_t found = x.size(codes.channel_dim) / (codes.layout == Layout::kHalves ? 2 : 1);
   const int64_t values = x.numel() / (codes.layout == Layout::kComplexOrPair ? 1 : 2);
   const bool pools_batch = binding::Pooling(codes.pooling) == binding::Pooling::kBatch;

@@ -3,6 +3,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -57,6 +58,13 @@ inline bool any_is_inference(const Borrowed& tensors) {
   return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&at::Tensor::is_inference));
 }
 
+// Whether the kernels can run a backward, which autograd then neither records nor shows to a mode.
+inline bool suits_backward_kernels(at::TensorList saved, at::TensorList grad_output) {
+  return !at::GradMode::is_enabled() && !thread_is_watched() &&
+         std::all_of(saved.begin(), saved.end(), is_ordinary) &&
+         std::all_of(grad_output.begin(), grad_output.end(), is_ordinary) && kernels_for(saved[0]);
+}
+
 inline Borrowed borrow(at::TensorList tensors) {
   Borrowed result;
   for (const at::Tensor& tensor : tensors) result.push_back(&tensor);
@@ -73,6 +81,7 @@ inline binding::ElementType element_type(at::ScalarType type) {
     case at::kComplexFloat: return {Type::kComplex, DType::kFloat32};
     case at::kComplexDouble: return {Type::kComplex, DType::kFloat64};
     case at::kComplexHalf: return {Type::kComplex, DType::kFloat16};
+    case at::kBool: return {Type::kBool, {}};
     case at::kLong: return {Type::kInt64, {}};
     default: return {Type::kOther, {}};
   }

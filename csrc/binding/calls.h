@@ -88,6 +88,15 @@ struct InvertibilityCall {
   Tensor flag;      // out
 };
 
+// `bias` has one value, or one for each channel. Backward's results are optional.
+struct ModReluCall {
+  Layout layout;
+  bool by_angle;
+  Tensors input, bias;
+  Tensors output;
+  Tensors grad_output, grad_input, grad_bias;
+};
+
 // The sizes of the float64 tensor `statistics`, which has a row for each set.
 std::array<int64_t, 2> statistics_shape(const Tensors& input, const Settings& settings);
 
@@ -95,6 +104,8 @@ void forward(const ForwardCall& call);
 void backward(const BackwardCall& call);
 void update_running_statistics(const UpdateCall& call);
 void test_invertibility(const InvertibilityCall& call);
+void mod_relu_forward(const ModReluCall& call);
+void mod_relu_backward(const ModReluCall& call);
 
 // The first phase of a synchronised forward.
 void reduce_moments(const Tensors& input, Layout layout, const Tensors& moments);

@@ -1,9 +1,9 @@
-#include "binding/mod_relu.h"
-
+// The two calls of modReLU that calls.h declares.
 #include <algorithm>
 #include <initializer_list>
 #include <utility>
 
+#include "binding/calls.h"
 #include "binding/device.h"
 #include "binding/traversal.h"
 
@@ -28,60 +28,49 @@ void join_channels(Geometry& geometry, std::initializer_list<View*> views) {
   }
 }
 
-ChannelArray per_channel(const char* name, const StableTensor& tensor, const ComplexTensor& x,
+ChannelArray per_channel(const char* name, const Tensors& values, const ComplexTensor& x,
                          Access access) {
   if (!x.re) reject(x.name, "not be empty", describe(x.tensors[0].sizes));
-  const PerChannel state(tensor.numel() == 1 ? 1 : x.channels.size, x.device);
-  return state.scalars(name, description_of(tensor, access), access);
+  const bool is_shared = !values.empty() && values[0].numel() == 1;
+  return PerChannel(is_shared ? 1 : x.channels.size, x.device).scalars(name, values, access);
 }
 
 }  // namespace
 
-List mod_relu(const List& input, const StableTensor& bias, int64_t layout, int64_t channel_dim,
-              bool by_angle) {
-  const ComplexTensor x("input", described(input), {layout, channel_dim}, Access::kRead);
-  const ChannelArray biases = per_channel("bias", bias, x, Access::kRead);
-  const List output = allocate_each_like(input);
-  const ComplexTensor y("output", described(output, Access::kWrite), x.layout, Access::kWrite, &x);
+void mod_relu_forward(const ModReluCall& call) {
+  const ComplexTensor x("input", call.input, call.layout, Access::kRead);
+  const ComplexTensor y("output", call.output, x.layout, Access::kWrite, &x);
+  const ChannelArray bias = per_channel("bias", call.bias, x, Access::kRead);
 
   const Traversal traversal({&y, &x});
-  ModReluForwardJob job{traversal.geometry(), traversal.view(1), traversal.view(0), biases,
-                        by_angle};
-  if (bias.numel() == 1) join_channels(job.geometry, {&job.input, &job.output});
+  ModReluForwardJob job{traversal.geometry(), traversal.view(1), traversal.view(0), bias,
+                        call.by_angle};
+  if (call.bias[0].numel() == 1) join_channels(job.geometry, {&job.input, &job.output});
   launch(job, x.device);
   traversal.write_back();
-  return output;
 }
 
-List mod_relu_backward(const List& grad_output, const List& input, const StableTensor& bias,
-                       int64_t layout, int64_t channel_dim, bool by_angle, bool needs_input,
-                       bool needs_bias) {
-  const ComplexTensor x("input", described(input), {layout, channel_dim}, Access::kRead);
-  const ComplexTensor g("grad_output", described(grad_output), x.layout, Access::kRead, &x);
-  ModReluBackwardJob job;
-  job.by_angle = by_angle;
-  job.bias = per_channel("bias", bias, x, Access::kRead);
-  List results;
+void mod_relu_backward(const ModReluCall& call) {
+  const ComplexTensor x("input", call.input, call.layout, Access::kRead);
+  const ComplexTensor g("grad_output", call.grad_output, x.layout, Access::kRead, &x);
   std::optional<ComplexTensor> dx;
-  if (needs_input) {
-    results = allocate_each_like(input);
-    dx.emplace("grad_input", described(results, Access::kWrite), x.layout, Access::kWrite, &x);
-  }
-  if (needs_bias) {
-    results.push_back(allocate_like(bias));
-    job.grad_bias = per_channel("grad_bias", results.back(), x, Access::kWrite);
-  }
+  if (!call.grad_input.empty())
+    dx.emplace("grad_input", call.grad_input, x.layout, Access::kWrite, &x);
+  ModReluBackwardJob job;
+  job.by_angle = call.by_angle;
+  job.bias = per_channel("bias", call.bias, x, Access::kRead);
+  job.grad_bias = per_channel("grad_bias", call.grad_bias, x, Access::kWrite);
 
   const Traversal traversal({dx ? &*dx : nullptr, &x, &g});
   job.geometry = traversal.geometry();
   job.grad_input = traversal.view(0);
   job.input = traversal.view(1);
   job.grad_output = traversal.view(2);
-  if (bias.numel() == 1)
+  if (call.bias[0].numel() == 1) {
     join_channels(job.geometry, {&job.grad_input, &job.input, &job.grad_output});
+  }
   launch(job, x.device);
   traversal.write_back();
-  return results;
 }
 
 }  // namespace complexnorm::binding

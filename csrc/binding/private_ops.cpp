@@ -5,7 +5,7 @@
 
 #include "binding/codes.h"
 #include "binding/entry_points.h"
-#include "binding/mod_relu.h"
+
 #include "binding/operands.h"
 #include "core/jobs.h"
 
@@ -73,6 +73,38 @@ void test_invertibility_op(const Operands& operands, torch::headeronly::ScalarTy
   test_invertibility({channels, element_type(dtype).dtype, operands.settings, operands.parameters(),
                       described(operands.running_mean), described(operands.running_cov),
                       described(moments), description_of(flag, Access::kWrite)});
+}
+
+List mod_relu_op(const List& input, const StableTensor& bias, int64_t layout, int64_t channel_dim,
+                 bool by_angle) {
+  const List output = allocate_each_like(input);
+  mod_relu_forward({{layout, channel_dim},
+                    by_angle,
+                    described(input),
+                    described(bias),
+                    described(output, Access::kWrite),
+                    {},
+                    {},
+                    {}});
+  return output;
+}
+
+// Returns the gradients that are needed, the input's first.
+List mod_relu_backward_op(const List& grad_output, const List& input, const StableTensor& bias,
+                          int64_t layout, int64_t channel_dim, bool by_angle, bool needs_input,
+                          bool needs_bias) {
+  List results = allocate_each_like(needs_input ? input : List{});
+  const Maybe grad_bias = needs_bias ? Maybe(allocate_like(bias)) : std::nullopt;
+  mod_relu_backward({{layout, channel_dim},
+                     by_angle,
+                     described(input),
+                     described(bias),
+                     {},
+                     described(grad_output),
+                     described(results, Access::kWrite),
+                     described(grad_bias, Access::kWrite)});
+  if (grad_bias) results.push_back(*grad_bias);
+  return results;
 }
 
 // Whether activation checkpointing is repeating this forward. Only Python can tell, and a compiled
@@ -167,13 +199,15 @@ void implement_private_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("_moments", TORCH_BOX(&WithOperands<moments_op>::run));
   library.impl("_backward", TORCH_BOX(&WithOperands<backward_op>::run));
   library.impl("_test_invertibility", TORCH_BOX(&WithOperands<test_invertibility_op>::run));
-  library.impl("_modrelu", TORCH_BOX(&mod_relu));
-  library.impl("_modrelu_backward", TORCH_BOX(&mod_relu_backward));
+  library.impl("_modrelu", TORCH_BOX(&mod_relu_op));
+  library.impl("_modrelu_backward", TORCH_BOX(&mod_relu_backward_op));
   library.impl("_update", TORCH_BOX(&Updating<>::update));
 }
 
 void define_shared_attributes(py::module_& module) {
-  static constexpr EntryPoints kEntryPoints{statistics_shape, forward, backward};
+  static constexpr EntryPoints kEntryPoints{
+      statistics_shape,   forward,          backward,         reduce_moments,
+      test_invertibility, mod_relu_forward, mod_relu_backward};
   module.attr("entry_points") = py::capsule(&kEntryPoints, EntryPoints::kVersion);
   module.def("use_python",
              [](py::function is_repeat) { is_repeat_in_python = is_repeat.release(); });

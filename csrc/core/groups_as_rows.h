@@ -14,7 +14,7 @@ bool may_run_as_rows(const Job& job) {
     if (!job.saved || job.saved_is_output) return false;
   }
   const bool is_group_norm = job.geometry.batches > 1 || job.geometry.set_channels > 1;
-  return is_group_norm && !job.parameters.activated && !job.mode.correction;
+  return is_group_norm && !job.mode.correction;
 }
 
 inline int64_t groups_of(const Geometry& geometry) {

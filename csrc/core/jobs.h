@@ -144,7 +144,7 @@ struct RowsOfGroups {
 struct RowForwardJob {
   Geometry geometry;
   View input, output;
-  Parameters parameters;  // without an activation
+  Parameters parameters;  // with an activation only in a group norm
   Statistic statistic;
   double eps;
   RowStatistics* statistics = nullptr;  // out, if present: one per row

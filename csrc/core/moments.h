@@ -46,19 +46,20 @@ CN_INLINE Moments to_moments(const OffsetSums<double>& sums, const Vec2<double>&
   return {count, pivot + shift, sums.second + -count * outer(shift)};
 }
 
-// Offsets of 16-bit data are first summed in float32, kTermsPerFlush at a time. This says whether
-// the result can be kept; otherwise the block is summed again in float64.
+// Offsets may first be summed in float32, kTermsPerFlush at a time. This says whether the result
+// can be kept; otherwise the block is summed again in float64.
 //
 // float32 errs by a few units of 2^-24 in `sums`. M2 is what remains when the mean is taken out of
 // them, and its determinant what remains when the correlation is. If those steps cancel at most 8
-// bits, the whitening matrix is still more accurate than 16-bit output can show. Sums that have
-// overflowed fail the test.
-CN_INLINE bool is_accurate_in_float32(const OffsetSums<double>& sums, const Moments& moments) {
-  constexpr double kLeastRemainder = 0x1p-8;
+// bits, the whitening matrix is still more accurate than 16-bit output can show. float32 output
+// allows 2 bits. Sums that have overflowed fail the test.
+CN_INLINE bool is_accurate_in_float32(const OffsetSums<double>& sums, const Moments& moments,
+                                      bool is_16_bit = true) {
+  const double least_remainder = is_16_bit ? 0x1p-8 : 0x1p-2;
   const Sym2<double>&raw = sums.second, &m2 = moments.m2;
-  return raw.xx + raw.yy <= largest_finite(DType::kFloat64) && m2.xx >= kLeastRemainder * raw.xx &&
-         m2.yy >= kLeastRemainder * raw.yy &&
-         m2.xx * m2.yy - m2.xy * m2.xy >= kLeastRemainder * raw.xx * raw.yy;
+  return raw.xx + raw.yy <= largest_finite(DType::kFloat64) && m2.xx >= least_remainder * raw.xx &&
+         m2.yy >= least_remainder * raw.yy &&
+         m2.xx * m2.yy - m2.xy * m2.xy >= least_remainder * raw.xx * raw.yy;
 }
 
 // Chan's formula.

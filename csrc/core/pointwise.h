@@ -47,6 +47,13 @@ CN_INLINE Vec2<T> leak_gradient(const Vec2<T>& v, const Vec2<T>& g, const T& slo
           if_positive(v.im, g.im, masking_product(g.im, slope))};
 }
 
+// Adds a sample's term of the slope's gradient. v is its value before the activation.
+template <class T>
+CN_INLINE T plus_slope_gradient(T sum, const Vec2<T>& v, const Vec2<T>& g) {
+  sum = if_positive(v.re, sum, multiply_add(g.re, v.re, sum));
+  return if_positive(v.im, sum, multiply_add(g.im, v.im, sum));
+}
+
 // Centres a channel and brings it to unit size before any matrix touches it. The scales are powers
 // of two, so this rounds as a plain subtraction does, but cannot overflow.
 template <class T>
@@ -152,9 +159,7 @@ CN_INLINE void accumulate(GradientSums<T>& sums, const Recovery<T>& recovery, co
     p.yy = multiply_add(sample.gradient.im, sample.centred.im, p.yy);
   }
   if constexpr (kSaved == Saved::kInput || kSaved == Saved::kOutput) {
-    const Vec2<T>& before = sample.before_activation;
-    sums.slope = if_positive(before.re, sums.slope, multiply_add(g.re, before.re, sums.slope));
-    sums.slope = if_positive(before.im, sums.slope, multiply_add(g.im, before.im, sums.slope));
+    sums.slope = plus_slope_gradient(sums.slope, sample.before_activation, g);
   }
 }
 

@@ -155,9 +155,12 @@ void run(const ForwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
 
 void run(const BackwardJob& job, const ThreadPool& pool, ScratchGuard& scratch) {
   if (job.grad_input) request_huge_pages(job.geometry, job.grad_input);
-  if (const auto shape = shape_as_rows(job)) return run_as_rows(job, *shape, pool, scratch);
-  const bool streams = job.grad_input && is_worth_streaming(job.geometry, job.reduces(), pool);
-  run_phases<BackwardPhases>(job, job.reduces(), streams, pool, scratch);
+  if (const auto shape = shape_as_rows(job)) {
+    run_as_rows(job, *shape, pool, scratch);
+  } else {
+    const bool streams = job.grad_input && is_worth_streaming(job.geometry, job.reduces(), pool);
+    run_phases<BackwardPhases>(job, job.reduces(), streams, pool, scratch);
+  }
   if (const SharedSlopeGradient& shared = job.shared_slope) {
     shared.total.set(OneChannel{0},
                      std::accumulate(shared.terms, shared.terms + job.geometry.channels, 0.0));

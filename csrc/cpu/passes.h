@@ -101,12 +101,13 @@ struct RowBlock {
   int64_t first_column, width;  // within each run
   bool streams;
   bool is_piece_of_run = false;  // each row is a single run, which takes several blocks
+  int64_t slopes = 0;            // where those start in a table, or 0 if there is no activation
 };
 
 constexpr int64_t kTableAlignment = 64;
 
 // A table has six numbers for each of the block's columns, in the order of an Affine. Its layout is
-// that of the vectors: [pack][number][lane].
+// that of the vectors: [pack][number][lane]. With an activation the slopes follow, as [pack][lane].
 template <class Real>
 struct RowKernels {
   int pack;  // in samples
@@ -122,8 +123,9 @@ struct RowKernels {
   // It sets each row's sums and adds to the table of the columns' sums. Either may be null.
   void (*gradient_sums)(const RowBlock&, const Centring<PerRow<Real>>&, const Real* parameters,
                         const View& g, const View& x, AffineGradients* of_rows, double* of_columns);
-  void (*backward)(const RowBlock&, const RowBackwardMap<PerRow<Real>>&, const Real* parameters,
-                   const View& g, const View& x, const View& dx);
+  void (*backward)(const RowBlock&, const Centring<PerRow<Real>>&,
+                   const RowBackwardMap<PerRow<Real>>&, const Real* parameters, const View& g,
+                   const View& x, const View& dx);
 
   void (*finish_forward)(const RowForwardJob&, const RowBlock&, const PartialSums<Moments>&,
                          Centring<PerRow<Real>>&);

@@ -13,7 +13,7 @@ namespace complexnorm::cpu {
 // Room for one piece of a table.
 template <class T>
 struct alignas(kTableAlignment) PieceOfTable {
-  T numbers[kNumbersPerColumn * kMaxRowPiece];
+  T numbers[(kNumbersPerColumn + 1) * kMaxRowPiece];
 };
 
 template <class Real>
@@ -34,6 +34,7 @@ class RowTables {
       const Real if_absent = number == 0 || number == 3 ? 1 : 0;
       fill_number(piece, array, entry, if_absent, table + pack_ * number++);
     }
+    if (tiling_.activated) fill_slopes(piece, parameters, table + tiling_.first_slope());
   }
 
   // `table` has the sums over all rows.
@@ -46,14 +47,19 @@ class RowTables {
       const auto sum = [&](int i) { return table[place_of(column) + i * pack_]; };
       return AffineGradients{{sum(0), sum(1), sum(2), sum(3)}, {sum(4), sum(5)}};
     };
+    const auto slope_of = [&](int64_t column) {
+      return gradients.slope ? table[tiling_.first_slope() + slope_place_of(column)] : 0;
+    };
     for (int64_t c = 0; c < channels; ++c) {
       AffineGradients total = sums_of(c * inner);
+      double slope = slope_of(c * inner);
       for (int64_t first = c * inner; first < piece.columns; first += channels * inner) {
         for (int64_t column = std::max(first, c * inner + 1); column < first + inner; ++column) {
           total = merge(total, sums_of(column));
+          slope += slope_of(column);
         }
       }
-      gradients.set(OneChannel{piece.first_channel + c}, total, 0.0);
+      gradients.set(OneChannel{piece.first_channel + c}, total, slope);
     }
   }
 
@@ -72,6 +78,20 @@ class RowTables {
   // Of the column's first number. A pack's size is a power of two.
   int64_t place_of(int64_t column) const {
     return kNumbersPerColumn * (column & -pack_) + lanes_[column & (pack_ - 1)];
+  }
+
+  int64_t slope_place_of(int64_t column) const {
+    return (column & -pack_) + lanes_[column & (pack_ - 1)];
+  }
+
+  void fill_slopes(const Piece& piece, const Parameters& parameters, Real* slopes) const {
+    const int64_t inner = tiling_.shape.inner, members = tiling_.shape.members;
+    std::fill_n(slopes, tiling_.piece, Real(parameters.slope(OneChannel{piece.first_channel})));
+    if (!parameters.slopes || parameters.slopes.channel_stride == 0) return;
+    for (int64_t c = 0, column = 0; column < piece.columns; c = c + 1 == members ? 0 : c + 1) {
+      const Real slope = Real(parameters.slope(OneChannel{piece.first_channel + c}));
+      for (int64_t i = 0; i < inner; ++i) slopes[slope_place_of(column++)] = slope;
+    }
   }
 
   // Fills in one of the six numbers of each column. Idle lanes get `if_absent` too.

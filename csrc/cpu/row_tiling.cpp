@@ -73,8 +73,8 @@ std::optional<RowShape> RowShape::of_group_norm(const Geometry& geometry) {
 }
 
 RowTiling::RowTiling(const RowShape& shape, int64_t sample_bytes, int tensors, bool sums,
-                     bool streams)
-    : shape(shape), streams(streams) {
+                     bool streams, bool activated)
+    : shape(shape), streams(streams), activated(activated) {
   const int64_t columns = shape.columns(), samples = shape.runs * shape.width;
   const int64_t granule = shape.runs_are_channels ? 1 : std::lcm(kWidestVector, shape.inner);
   // A run of several positions is a single piece, as its channels repeat.
@@ -110,11 +110,19 @@ RowBlock RowTiling::block(int64_t first_entry, int64_t entries, int64_t group,
                           int64_t index) const {
   const int64_t first = index * piece, count = std::min(piece, shape.columns() - first);
   if (shape.runs_are_channels) {
-    return {first_entry, entries, group, first, count, 0, shape.width, streams};
+    return {first_entry, entries,     group,   first, count,
+            0,           shape.width, streams, false, first_slope()};
   }
-  return {first_entry, entries,    group,
-          0,           shape.runs, first,
-          count,       streams,    pieces > 1 && shape.runs == 1};
+  return {first_entry,
+          entries,
+          group,
+          0,
+          shape.runs,
+          first,
+          count,
+          streams,
+          pieces > 1 && shape.runs == 1,
+          first_slope()};
 }
 
 }  // namespace complexnorm::cpu

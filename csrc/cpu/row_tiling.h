@@ -48,10 +48,12 @@ struct RowShape {
 struct RowTiling {
   // `sample_bytes` counts one tensor. `tensors` are read, and `sums` says whether the parameters'
   // gradients are wanted.
-  RowTiling(const RowShape& shape, int64_t sample_bytes, int tensors, bool sums, bool streams);
+  RowTiling(const RowShape& shape, int64_t sample_bytes, int tensors, bool sums, bool streams,
+            bool activated);
 
   // In numbers. The tables have a piece for each piece of each group.
-  int64_t piece_size() const { return kNumbersPerColumn * piece; }
+  int64_t piece_size() const { return (kNumbersPerColumn + activated) * piece; }
+  int64_t first_slope() const { return activated ? kNumbersPerColumn * piece : 0; }
   int64_t table_size() const { return shape.groups * pieces * piece_size(); }
 
   // Calls visit(first entry, entries, whether it is the first) on each chunk of a tile.
@@ -67,7 +69,7 @@ struct RowTiling {
   RowBlock block(int64_t first_entry, int64_t entries, int64_t group, int64_t index) const;
 
   RowShape shape;
-  bool streams;
+  bool streams, activated;
   int64_t piece, pieces;  // a piece has so many columns, and whole channels
   // With so few rows, each piece of a table is used just once. It then never leaves the stack.
   bool is_one_chunk;

@@ -181,8 +181,9 @@ template <class Real>
 void run_rows(const RowBackwardJob& job, const RowTiling& tiling, const RowKernels<Real>& kernels,
               const ThreadPool& pool, ScratchGuard& scratch) {
   const RowTables tables(kernels, tiling);
-  const Parameters weights{job.parameters.weights, {}, false, {}};
-  ParameterTable parameters(weights, tables, tiling);
+  Parameters needed = job.parameters;
+  if (!needed.activated) needed.biases = {};
+  ParameterTable parameters(needed, tables, tiling);
   const Tasks<AffineGradients> tasks(tiling, pool);
   const int64_t table_size = tiling.table_size(), height = tiling.chunk_rows;
   const int64_t all_tables = job.gradients ? tiling.tiles * table_size : 0;
@@ -221,7 +222,7 @@ void run_rows(const RowBackwardJob& job, const RowTiling& tiling, const RowKerne
     kernels.finish_backward(job, chunk.block(0), {of_rows, tiling.pieces, height}, maps);
     chunk.for_each_piece([&](int64_t i) {
       PieceOfTable<Real> room;
-      kernels.backward(chunk.block(i), maps, parameters.piece(chunk.group, i, room),
+      kernels.backward(chunk.block(i), centrings, maps, parameters.piece(chunk.group, i, room),
                        job.grad_output, job.input, job.grad_input);
     });
   });
@@ -242,7 +243,8 @@ void run_shaped(const Job& job, const RowShape& shape, int tensors, bool sums,
   const ThreadPool pool = all_threads.for_samples(geometry.outer * geometry.channels);
   const bool streams = is_worth_streaming(geometry, /*reduces=*/true, pool) &&
                        fills_cache_lines(geometry, shape.width);
-  const RowTiling tiling(shape, 2 * size_of(geometry.dtype), tensors, sums, streams);
+  const RowTiling tiling(shape, 2 * size_of(geometry.dtype), tensors, sums, streams,
+                         job.parameters.activated);
   const InstructionSet& isa = current_isa();
   const bool by_runs = shape.runs_are_channels;
   geometry.dtype == DType::kFloat64

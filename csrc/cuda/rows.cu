@@ -163,13 +163,13 @@ void run(const RowBackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) 
 
 bool try_as_rows(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
   RowForwardJob rows = as_rows(job);
-  return may_run_as_rows(job) &&
+  return may_run_as_rows(job) && !job.parameters.activated &&
          try_groups(job.geometry, rows, {&rows.input, &rows.output}, stream, scratch);
 }
 
 bool try_as_rows(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
   RowBackwardJob rows = as_rows(job);
-  return may_run_as_rows(job) &&
+  return may_run_as_rows(job) && !job.parameters.activated &&
          try_groups(job.geometry, rows, {&rows.grad_output, &rows.input, &rows.grad_input}, stream,
                     scratch);
 }

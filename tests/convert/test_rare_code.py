@@ -69,8 +69,8 @@ def test_harmless_python_is_understood(name):
 
 
 def test_a_layer_that_has_our_private_name_or_lazy_state_is_left(capsys):
-    lazy = stand_ins.EspnetDcunet(3)
-    lazy.extra = nn.UninitializedParameter()
+    lazy = layer_that(lambda self, y: y)
+    lazy.register_buffer("extra", nn.UninitializedBuffer())
     for layer, reason in ((layer_that(lambda self, y: y, _sync=1), "_sync"), (lazy, "initialised")):
         assert not is_converted(cn.convert(layer, verbose=True))
         assert reason in capsys.readouterr().out
@@ -134,3 +134,17 @@ def test_an_argument_that_no_rule_takes_runs_the_own_forward():
         assert_matches(
             layer(z[:, :, 0, 0, None, None, None]), truth(z[:, :, 0, 0, None, None, None])
         )
+
+
+def test_a_nested_tensor_reaches_the_own_forward():
+    class ComplexBatchNorm(stand_ins.EspnetDcunet):
+        def forward(self, x):
+            return super().forward(x.contiguous())
+
+    nested = torch.nested.nested_tensor([sample()[0], sample()[0]])
+    with pytest.raises(Exception) as own:  # noqa: PT011
+        ComplexBatchNorm(3)(nested)
+    layer = cn.convert(ComplexBatchNorm(3), strict=True)
+    with pytest.warns(UserWarning, match="own forward"), pytest.raises(own.type) as converted:
+        layer(nested)
+    assert str(converted.value) == str(own.value)

@@ -95,7 +95,9 @@ def test_registers_and_shared_memory_allow_half_occupancy(kernels, architecture)
         by_registers = REGISTERS // (registers * BLOCK)
         by_shared_memory = SHARED_BYTES[architecture] // (kernel.resources["SHARED"] + 1024)
         # The float64 algebra and modReLU's division would rather not spill.
-        has_algebra = kernel.name.startswith(("finish_", "fused_", "rows_", "mod_relu_"))
+        has_algebra = kernel.name.startswith(
+            ("finish_", "fused_", "rows_", "mod_relu_", "invertibility_")
+        )
         least = 1 / 4 if has_algebra else 1 / 2
         assert min(by_registers, by_shared_memory) * BLOCK >= least * THREADS, kernel.name
 

@@ -8,7 +8,6 @@ import torch
 
 import complexnorm as cn
 from complexnorm._backends import loader
-from complexnorm._dispatch.autograd import backward_for_fast_path
 from tests.support import oracle
 from tests.support.forms import channels_last
 
@@ -119,7 +118,7 @@ LAYERS = {
 @pytest.mark.parametrize("with_fast_path", [True, False], ids=["fast path", "ops"])
 @pytest.mark.parametrize("is_strided", [False, True], ids=["dense", "strided"])
 def test_every_norm_can_be_captured(name, with_fast_path, is_strided, monkeypatch):
-    assert loader.load_fast_path(torch.device("cuda", 0), backward_for_fast_path) is not None
+    assert loader.load_fast_path(torch.device("cuda", 0)) is not None
     if not with_fast_path:
         monkeypatch.setattr(loader, "fast_path", lambda *call: None)
     norm, static = oracle.randomize(LAYERS[name]().cuda()), batch(0)

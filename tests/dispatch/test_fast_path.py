@@ -13,7 +13,6 @@ from torch.autograd import forward_ad
 import complexnorm as cn
 from complexnorm._backends import loader
 from complexnorm._dispatch import normalize
-from complexnorm._dispatch.autograd import backward_for_fast_path
 from tests.drop_ins import originals
 from tests.support import oracle
 from tests.support.every_layer import OnComplex
@@ -35,10 +34,7 @@ every_layer = pytest.mark.parametrize(("name", "form"), list(itertools.product(L
 
 @pytest.fixture(autouse=True)
 def _fast_path(device):
-    assert (
-        loader.load_fast_path(torch.empty(0, device=device).device, backward_for_fast_path)
-        is not None
-    )
+    assert loader.load_fast_path(torch.empty(0, device=device).device) is not None
 
 
 def layer_and_input(name, form, device, dtype=torch.float32):
@@ -215,3 +211,53 @@ def test_batched_gradient_of_the_second_part_alone(device):
     directions = torch.randn(2, *im.shape, device=device)
     (found,) = torch.autograd.grad(im, layer.weight, directions, True, is_grads_batched=True)
     oracle.assert_close(found[1], *torch.autograd.grad(im, layer.weight, directions[1]))
+
+
+IN_PLACE = {
+    "training": {},
+    "PReLU": {"activation": nn.PReLU(4)},
+    "frozen": {"use_global_stats": True},
+}
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_step_in_place_is_served_and_gives_the_bits_of_the_ops(name, form, monkeypatch):
+    layer = cn.ComplexBatchNorm(4, layout=layout_of(form), inplace=True, **IN_PLACE[name])
+    x = as_leaf(to_form(oracle.sample((3, 4, 5)), form, torch.float32))
+
+    def step():
+        twin, copies = copy.deepcopy(layer), [part.clone() for part in parts_of(x)]
+        with ops_run() as names:
+            y = parts_of(twin(tuple(copies) if form == "pair" else copies[0]))
+            gradients = torch.autograd.grad(y, [*parts_of(x), *twin.parameters()], parts_of(x))
+        assert all(a is b for a, b in zip(y, copies, strict=True))
+        return ours(names), [*y, *gradients, *twin.buffers()]
+
+    names, found = step()
+    assert names == ["complexnorm::forward", "complexnorm::backward"]
+    monkeypatch.setattr(loader, "fast_path", lambda *call: None)
+    names, expected = step()
+    assert "complexnorm::_forward_in_place" in names
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("biases", [1, 4])
+def test_mod_relu_is_served_and_gives_the_bits_of_the_ops(biases, form, device, monkeypatch):
+    layer = cn.ModReLU(biases, -0.5, device, layout=layout_of(form))
+    x = as_leaf(to_form(oracle.sample((3, 4, 5), device), form, torch.float32))
+
+    def step():
+        with ops_run() as names:
+            y = parts_of(layer(x))
+            gradients = torch.autograd.grad(y, [*parts_of(x), layer.bias], parts_of(x))
+        return ours(names), [*y, *gradients]
+
+    names, found = step()
+    assert names == ["complexnorm::mod_relu", "complexnorm::mod_relu_backward"]
+    monkeypatch.setattr(loader, "fast_mod_relu", lambda *call: None)
+    names, expected = step()
+    assert "complexnorm::_modrelu" in names
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

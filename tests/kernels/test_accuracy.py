@@ -165,3 +165,14 @@ def test_results_are_finite_at_both_ends_of_the_range_of_eps(eps, scale, device,
     (dx,) = torch.autograd.grad(y, x, 65536 * oracle.sample((64, 2), device, seed=1))
     assert y.isfinite().all()
     assert dx.isfinite().all()
+
+
+@pytest.mark.parametrize("length", [32, 600, 5000])
+@pytest.mark.parametrize("order", ["planes", "columns"])
+def test_correlations_around_the_limit_of_float32_moments_are_within_bounds(
+    order, length, device, isa
+):
+    correlation = torch.linspace(0.6, 0.95, 24)[:, None]
+    re, noise = torch.randn(2, 1, 24, length)
+    x = torch.complex(re, correlation * re + (1 - correlation**2).sqrt() * noise) + 30
+    check_step(x, oracle.sample(x.shape, seed=1), device, order)

@@ -23,6 +23,7 @@ PER_SAMPLE = {
     "instance": Norm((5, 7, 3001), 7, slope=0.2),
     "one wide group": Norm((3, 300, 37), 1),
     "groups in columns": Norm((9, 300, 7), 50, slope=0.2),
+    "activated groups as rows": Norm((300, 20, 7), 4, slope=0.2),
     "groups on short planes": Norm((300, 20, 7), 4),
     "groups on longer planes": Norm((70, 12, 37), 3),
     "few groups of many channels": Norm((3, 900, 200), 2),
@@ -103,7 +104,7 @@ def test_least_scratch_changes_no_bit_of_a_per_sample_norm(name, device, on_cuda
     if on_cuda_kernels:
         has_one_wave = name in ("rows", "groups on longer planes")  # their sums stay in registers
     else:
-        has_one_wave = name.startswith("few")  # which may be a single task
+        has_one_wave = name.startswith(("few", "groups in columns"))  # which may be a single task
     assert limit < unlimited or has_one_wave
 
 

@@ -189,7 +189,7 @@ def test_moments_of_a_batch_expanded_from_one_row_need_no_copy(device):
         moments = binding.moments(x)
     assert not copies
     assert moments[:, 0].tolist() == [700] * 3
-    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0], torch.float64)
+    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0])
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -215,4 +215,4 @@ def test_planes_with_gaps_between_them_are_not_copied(plane, device):
     with copies_made() as copies:
         moments = binding.moments(x)
     assert not copies
-    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0], torch.float64)
+    oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0])

@@ -207,3 +207,27 @@ GROUPS_AS_ROWS = {
 def test_each_way_to_run_a_group_as_a_row(name, form, dtype, device, isa):
     norm, arrange = GROUPS_AS_ROWS[name]
     norm.check_sample(device, form, dtype, arrange)
+
+
+@pytest.mark.parametrize("slopes", ["fixed", "shared", "one for each channel"])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+@pytest.mark.parametrize("name", GROUPS_AS_ROWS)
+def test_each_way_to_run_a_group_as_a_row_takes_an_activation(name, dtype, slopes, device, isa):
+    norm, arrange = GROUPS_AS_ROWS[name]
+    real, channels = dtype.to_real(), norm.shape[1]
+    z, g = ((arrange or torch.clone)(oracle.sample(norm.shape, device, dtype, i)) for i in (0, 1))
+    slope = torch.linspace(-0.5, 2, channels if slopes.startswith("one") else 1, dtype=real)
+    leaves = [z.requires_grad_(), *norm.parameters(device, real)]
+    if slopes != "fixed":
+        leaves.append(slope := slope.to(device).requires_grad_())
+    y = norm.ours(z, "complex", *leaves[1:3], slope=-0.5 if slopes == "fixed" else slope)
+
+    linear = torch.view_as_real(norm.exact(*leaves[:3]).contiguous())
+    gains = slope.cpu().double().view(-1, *[1] * (linear.ndim - 2))
+    # Rounding may put a value on the other side of zero, so those near it get no gradient.
+    g = torch.view_as_complex(torch.view_as_real(g).cpu() * (linear.abs() > 1e-4)).to(device)
+    exact = torch.view_as_complex(torch.where(linear > 0, linear, gains * linear))
+    oracle.assert_close(y, exact, real, slack=4)
+    expected = torch.autograd.grad(exact, leaves, g.cpu().to(exact.dtype))
+    for found, truth in zip(torch.autograd.grad(y, leaves, g), expected, strict=True):
+        oracle.assert_close(found, truth, real, slack=16)

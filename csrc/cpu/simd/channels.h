@@ -21,7 +21,8 @@ class AdjacentChannels {
   static constexpr int kCount = Number::kCount;
 
   CN_INLINE AdjacentChannels(int64_t first, int64_t count) : first(first) {
-    for (int lane = 0; lane < kCount; ++lane) steps_[lane] = std::min<int64_t>(lane, count - 1);
+    const Steps lanes = lane_numbers(kLanes), last = Steps{} + (count - 1);
+    steps_ = lanes < last ? lanes : last;
   }
 
   // The same lanes, counted from another first.
@@ -34,7 +35,7 @@ class AdjacentChannels {
   // The same first lane, with the others `distance` times as far from it.
   CN_INLINE AdjacentChannels apart(int64_t distance) const {
     AdjacentChannels spread = *this;
-    for (int64_t& step : spread.steps_) step *= distance;
+    spread.steps_ *= distance;
     return spread;
   }
 
@@ -42,17 +43,17 @@ class AdjacentChannels {
   CN_INLINE AdjacentChannels sets(int64_t members) const {
     if (members == 1) return *this;
     AdjacentChannels sets = from(first / members);
-    for (int64_t& step : sets.steps_) step = (first % members + step) / members;
+    sets.steps_ = (steps_ + first % members) / members;
     return sets;
   }
 
   template <class Stored>
   CN_INLINE Number load(const Stored* entry, int64_t stride) const {
     if constexpr (std::is_same_v<Stored, float>) {
-      return gather(entry + first * stride, stride, kLanes);
+      return gather(entry + first * stride, steps_, stride, kLanes);
     } else {
       Number value;
-      load_unusual(entry + first * stride, stride, value);
+      load_unusual(entry + first * stride, steps_ * stride, value);
       return value;
     }
   }
@@ -60,9 +61,9 @@ class AdjacentChannels {
   template <class Stored>
   CN_INLINE void store(Stored* entry, int64_t stride, Number value) const {
     if constexpr (std::is_same_v<Stored, float>) {
-      scatter(entry + first * stride, stride, value, kLanes);
+      scatter(entry + first * stride, steps_, stride, value, kLanes);
     } else {
-      store_unusual(entry + first * stride, stride, value);
+      store_unusual(entry + first * stride, steps_ * stride, value);
     }
   }
 
@@ -72,7 +73,7 @@ class AdjacentChannels {
     const double* const entries = reinterpret_cast<const double*>(records + first);
 #pragma GCC unroll 32
     for (size_t i = 0; i < fields.size(); ++i)
-      fields[i] = gather(entries + i, fields.size(), kLanes);
+      fields[i] = gather(entries + i, steps_, fields.size(), kLanes);
     return bit_cast<Record<Number>>(fields);
   }
 
@@ -83,7 +84,8 @@ class AdjacentChannels {
     auto fields = bit_cast<Fields<Record, Number>>(value);
     Real* const entries = reinterpret_cast<Real*>(records) + first * stride;
 #pragma GCC unroll 32
-    for (size_t i = 0; i < fields.size(); ++i) scatter(entries + i, stride, fields[i], kLanes);
+    for (size_t i = 0; i < fields.size(); ++i)
+      scatter(entries + i, steps_, stride, fields[i], kLanes);
   }
 
   // Rounds to Real. The spare lanes are stored too, so the arrays must hold whole vectors.
@@ -108,41 +110,51 @@ class AdjacentChannels {
   using Floats = typename Isa::HalfFloats;
   using Doubles = typename Number::Native;
 
+  using Steps = typename Number::Mask;  // from the first lane's channel to each lane's
+
+  template <int... kLane>
+  static CN_INLINE Steps lane_numbers(std::integer_sequence<int, kLane...>) {
+    return Steps{kLane...};
+  }
+
   template <class Stored, int... kLane>
-  CN_INLINE Number gather(const Stored* from, int64_t stride,
-                          std::integer_sequence<int, kLane...>) const {
+  static CN_INLINE Number gather(const Stored* from, const Steps& steps, int64_t stride,
+                                 std::integer_sequence<int, kLane...>) {
     if constexpr (std::is_same_v<Stored, float>) {
-      return Isa::widen_half(Floats{from[steps_[kLane] * stride]...});
+      return Isa::widen_half(Floats{from[steps[kLane] * stride]...});
     } else {
-      return Doubles{to_double(from[steps_[kLane] * stride])...};
+      return Doubles{to_double(from[steps[kLane] * stride])...};
     }
   }
 
   template <class Stored, int... kLane>
-  CN_INLINE void scatter(Stored* to, int64_t stride, Number value,
-                         std::integer_sequence<int, kLane...>) const {
+  static CN_INLINE void scatter(Stored* to, const Steps& steps, int64_t stride, Number value,
+                                std::integer_sequence<int, kLane...>) {
     if constexpr (std::is_same_v<Stored, float>) {
       const Floats narrow = __builtin_convertvector(value.v, Floats);
-      ((to[steps_[kLane] * stride] = narrow[kLane]), ...);
+      ((to[steps[kLane] * stride] = narrow[kLane]), ...);
     } else {
-      ((to[steps_[kLane] * stride] = round_to<Stored>(value.v[kLane])), ...);
+      ((to[steps[kLane] * stride] = round_to<Stored>(value.v[kLane])), ...);
     }
   }
 
-  // State is seldom anything but float32, and the algebra would inline each of these dozens of
-  // times. They take references because GCC loses the upper lanes of a vector that a function
-  // returns in a struct, if the target was set by a pragma.
+  // Most state is float32, and the algebra would inline each of these dozens of times. They take
+  // references because GCC loses the upper lanes of a vector that a function returns in a struct,
+  // if the target was set by a pragma. They are static, or every object of this class would live
+  // in memory, where copying it stalls.
   template <class Stored>
-  [[gnu::noinline]] void load_unusual(const Stored* from, int64_t stride, Number& value) const {
-    value = gather(from, stride, kLanes);
+  [[gnu::noinline]] static void load_unusual(const Stored* from, const Steps& offsets,
+                                             Number& value) {
+    value = gather(from, offsets, 1, kLanes);
   }
 
   template <class Stored>
-  [[gnu::noinline]] void store_unusual(Stored* to, int64_t stride, const Number& value) const {
-    scatter(to, stride, value, kLanes);
+  [[gnu::noinline]] static void store_unusual(Stored* to, const Steps& offsets,
+                                              const Number& value) {
+    scatter(to, offsets, 1, value, kLanes);
   }
 
-  int64_t steps_[kCount];
+  Steps steps_;
 };
 
 }  // namespace complexnorm::cpu

@@ -65,13 +65,35 @@ struct Columns {
     }
   }
 
-  // Gives each lane of `table` the value of_channel(c) of its channel.
-  template <template <class> class Map, class OfChannel>
-  static CN_INLINE void spread(const Block& block, Map<V>* table, OfChannel of_channel) {
-    table[(block.width - 1) / kPack] = Map<V>{};  // idle lanes should compute on plain zeros
+  // Gives each lane of `table` the map of its channel. The channels' maps lie `stride` numbers
+  // apart.
+  template <template <class> class Map>
+  [[gnu::noinline, gnu::flatten]] static void spread(const Block& block,
+                                                     const Map<Real>* of_channels, Map<V>* table,
+                                                     int64_t stride = sizeof(Map<Real>) /
+                                                                      sizeof(Real)) {
+    constexpr int kFields = sizeof(Map<Real>) / sizeof(Real);
+    const Real zeros[kFields] = {};  // idle lanes should compute on those
+    const Real* sources[kMaxPacks][kPack];
+    const int64_t packs = ceil_div(block.width, kPack);
+    std::fill_n(sources[packs - 1], kPack, zeros);
     for_each_column(block, [&](int pack, int lane, int64_t channel) {
-      set_lane(table[pack], lane, of_channel(channel));
+      sources[pack][lane] = reinterpret_cast<const Real*>(of_channels) + channel * stride;
     });
+    for (int64_t pack = 0; pack < packs; ++pack) {
+      transpose_fields<0, kFields>(sources[pack], reinterpret_cast<V*>(table + pack),
+                                   std::make_index_sequence<kPack>{});
+    }
+  }
+
+  template <int kFirst, int kFields, size_t... kLane>
+  static CN_INLINE void transpose_fields(const Real* const* sources, V* fields,
+                                         std::index_sequence<kLane...> lanes) {
+    auto square =
+        Transposition<V>::of({Operand::load_numbers(sources[kLane] + kFirst, kFields - kFirst)...});
+    ((kFirst + kLane < kFields ? void(fields[kFirst + kLane] = square[kLane]) : void()), ...);
+    if constexpr (kFirst + kPack < kFields)
+      transpose_fields<kFirst + kPack, kFields>(sources, fields, lanes);
   }
 
   static CN_INLINE void sum_in_float64(const Block& block, const Operand& x, const Vec2<V>* pivots,
@@ -138,7 +160,7 @@ struct Columns {
                                        const View& input, const View& output) {
     const Operand x = operand(input, block, kApplyRows), y = operand(output, block, kApplyRows);
     ForwardMap<V> maps[kMaxPacks];
-    spread(block, maps, [&](int64_t c) { return channels[c]; });
+    spread(block, channels, maps);
     const bool streams = block.streams;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       ForwardMap<V> map = maps[strip.pack];
@@ -157,7 +179,7 @@ struct Columns {
     const Operand g = operand(grad_output, block, kReduceRows);
     const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kReduceRows);
     Recovery<V> recoveries[kMaxPacks];
-    spread(block, recoveries, [&](int64_t c) { return channels[c].recovery; });
+    spread(block, &channels->recovery, recoveries, sizeof(*channels) / sizeof(Real));
     GradientSums<Wide> table[kMaxPacks];
     clear(table, ceil_div(block.width, kPack));
     for_each_strip(block, kReduceRows, [&](Strip strip, auto count) {
@@ -182,7 +204,7 @@ struct Columns {
     const Operand s = operand(kSaved == Saved::kNothing ? grad_output : saved, block, kApplyRows);
     const Operand dx = operand(grad_input, block, kApplyRows);
     BackwardMap<V> maps[kMaxPacks];
-    spread(block, maps, [&](int64_t c) { return channels[c]; });
+    spread(block, channels, maps);
     const bool streams = block.streams;
     for_each_strip(block, kApplyRows, [&](Strip strip, auto count) {
       BackwardMap<V> map = maps[strip.pack];

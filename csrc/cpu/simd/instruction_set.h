@@ -61,20 +61,38 @@ Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
 }
 
 template <class Loops, class Algebra>
-constexpr RowKernels<typename Loops::Real> kRowKernels{
-    Loops::kPack,          Loops::lane_of,
-    Loops::fill,           Loops::copy,
-    Loops::moments,        Loops::forward,
-    Loops::gradient_sums,  Loops::backward,
-    Algebra::rows_forward, Algebra::prepare_rows_backward,
-    Algebra::rows_backward};
+struct RowVariants {
+  using Real = typename Loops::Real;
+  using Centrings = Centring<PerRow<Real>>;
+
+  static void forward(const RowBlock& rows, const Centrings& centrings, const Real* parameters,
+                      const View& x, const View& y) {
+    const auto pass = rows.slopes ? Loops::template forward<true> : Loops::template forward<false>;
+    pass(rows, centrings, parameters, x, y);
+  }
+
+  static void backward(const RowBlock& rows, const Centrings& centrings,
+                       const RowBackwardMap<PerRow<Real>>& maps, const Real* parameters,
+                       const View& g, const View& x, const View& dx) {
+    const auto pass =
+        rows.slopes ? Loops::template backward<true> : Loops::template backward<false>;
+    pass(rows, centrings, maps, parameters, g, x, dx);
+  }
+
+  static constexpr RowKernels<Real> kKernels{Loops::kPack,          Loops::lane_of,
+                                             Loops::fill,           Loops::copy,
+                                             Loops::moments,        forward,
+                                             Loops::gradient_sums,  backward,
+                                             Algebra::rows_forward, Algebra::prepare_rows_backward,
+                                             Algebra::rows_backward};
+};
 
 template <class Isa, class Real>
 RowKernels<Real> row_kernels_for(const Geometry& geometry, bool runs_are_channels) {
   return with_operand<Isa, Real>(geometry, [&](auto* operand) {
     using AnyOperand = std::remove_pointer_t<decltype(operand)>;
-    return runs_are_channels ? kRowKernels<RowsOfPlanes<AnyOperand>, Finish<Isa, Real>>
-                             : kRowKernels<Rows<AnyOperand>, Finish<Isa, Real>>;
+    return runs_are_channels ? RowVariants<RowsOfPlanes<AnyOperand>, Finish<Isa, Real>>::kKernels
+                             : RowVariants<Rows<AnyOperand>, Finish<Isa, Real>>::kKernels;
   });
 }
 

@@ -180,6 +180,12 @@ CN_INLINE auto widen(const AffineGradientsOf<V>& sums) {
 template <template <class> class Struct, class T>
 using Fields = std::array<T, sizeof(Struct<T>) / sizeof(T)>;
 
+// One number, as such a struct.
+template <class T>
+struct One {
+  T value;
+};
+
 template <template <class> class Struct, class T, class F, size_t... kField>
 CN_INLINE auto map_fields(const Struct<T>& in, F f, std::index_sequence<kField...>) {
   const T* const fields = reinterpret_cast<const T*>(&in);
@@ -263,12 +269,35 @@ CN_INLINE Struct<T> get_lane(const Struct<V>& in, int lane) {
   return bit_cast<Struct<T>>(fields);
 }
 
-template <class T, template <class> class Struct, class V>
-CN_INLINE void set_lane(Struct<V>& out, int lane, const Struct<T>& in) {
-  const auto fields = bit_cast<Fields<Struct, T>>(in);
-  char* bytes = reinterpret_cast<char*>(&out) + lane * sizeof(T);
-#pragma GCC unroll 32
-  for (size_t i = 0; i < fields.size(); ++i) memcpy(bytes + i * sizeof(V), &fields[i], sizeof(T));
-}
+// Lane i of vector j becomes lane j of vector i. Each round swaps the blocks of kDistance lanes
+// that lie off the diagonal.
+template <class V>
+class Transposition {
+ public:
+  using Square = std::array<V, V::kCount>;
+
+  template <int kDistance = 1>
+  static CN_INLINE Square of(const Square& vectors) {
+    if constexpr (kDistance == V::kCount) {
+      return vectors;
+    } else {
+      return of<2 * kDistance>(round<kDistance>(vectors, std::make_index_sequence<V::kCount>{}));
+    }
+  }
+
+ private:
+  template <int kDistance, size_t... kVector>
+  static CN_INLINE Square round(const Square& in, std::index_sequence<kVector...>) {
+    return {shuffle<(kVector & kDistance ? of_second : of_first), kDistance>(
+        in[kVector & ~kDistance], in[kVector | kDistance])...};
+  }
+
+  static CN_INLINE constexpr int of_first(int distance, int lane) {
+    return lane & distance ? V::kCount + lane - distance : lane;
+  }
+  static CN_INLINE constexpr int of_second(int distance, int lane) {
+    return of_first(distance, lane) + distance;
+  }
+};
 
 }  // namespace complexnorm::cpu

@@ -16,12 +16,6 @@ struct ModRelu {
   using InPlanes = Planes<Operand>;
   using InColumns = Columns<Operand>;
 
-  // One number, as a struct that the helpers of lanes.h can take apart.
-  template <class T>
-  struct One {
-    T value;
-  };
-
   // The operands of backward. An idle lane holds z = 0, which adds nothing to the sum.
   struct Backward {
     template <class Count>
@@ -75,7 +69,9 @@ struct ModRelu {
   }
 
   static CN_INLINE void spread(const Block& block, ModReluBiases biases, One<V>* table) {
-    InColumns::spread(block, table, [&](int64_t c) { return One<Real>{Real(biases.values[c])}; });
+    One<Real> rounded[kMaxColumns];
+    for (int64_t c = 0; c < block.channels; ++c) rounded[c] = {Real(biases.values[c])};
+    InColumns::spread(block, rounded, table);
   }
 
   [[gnu::flatten]] static void columns_forward(const Block& block, ModReluBiases biases,

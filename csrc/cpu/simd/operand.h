@@ -190,8 +190,18 @@ class Operand {
     return {if_positive(present, x.re, padding.re), if_positive(present, x.im, padding.im)};
   }
 
-  // The block's first sample.
-  CN_INLINE Vec2<Real> front() const { return {Real(to_double(*re_)), Real(to_double(*im_))}; }
+  CN_INLINE Vec2<Real> sample(int64_t row, int64_t column) const {
+    const int64_t at = row * stride_ + column * kStep;
+    return {Real(to_double(re_[at])), Real(to_double(im_[at]))};
+  }
+
+  CN_INLINE Vec2<Real> front() const { return sample(0, 0); }
+
+  // Lanes past `count` are zero.
+  static CN_INLINE V load_numbers(const Real* from, int count) {
+    return count >= kPack ? Codec<Isa, Real>::load(from, Whole{})
+                          : Codec<Isa, Real>::load(from, count);
+  }
 
   template <class Count>
   CN_INLINE void store(int64_t row, int64_t column, Count count, const Vec2<V>& x,

@@ -77,19 +77,34 @@ struct Planes {
     return sum_lanes(merge(total, widen(recent)));
   }
 
+  // The mean of eight samples from all over the block, so that taking out the block's mean cancels
+  // little. As an offset from the first, it is exact in a constant channel.
+  static CN_INLINE Vec2<Real> central_pivot(const Block& block, const Operand& x) {
+    Vec2<Real> sum{};
+    for (int i = 1; i < 8; ++i) {
+      sum = sum + (x.sample(block.rows * i / 8, block.width * i / 8) - x.front());
+    }
+    return x.front() + Real(0.125) * sum;
+  }
+
   static CN_INLINE Moments moments_of(const Block& block, const Operand& x) {
     const Vec2<Real> front = x.front();
     const double count = block.rows * block.width;
-    Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
-    if constexpr (Operand::kIs16Bit) {
-      const OffsetSums<double> sums = sum_in_short_runs<OffsetSums>(
-          block,
-          [&](OffsetSums<V>& recent, int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
-            accumulate(recent, x.load_padded(row, column, count, padding) - padding);
-          });
-      const Moments moments = to_moments(sums, cast<double>(front), count);
-      if (is_accurate_in_float32(sums, moments)) return moments;
+    if constexpr (std::is_same_v<Real, float>) {
+      // A short block of float32 would not repay its pivot and its test.
+      if (Operand::kIs16Bit || count >= 32 * kPack) {
+        const Vec2<Real> centre = Operand::kIs16Bit ? front : central_pivot(block, x);
+        Vec2<V> pivot = broadcast<V>(centre);
+        const OffsetSums<double> sums = sum_in_short_runs<OffsetSums>(
+            block,
+            [&](OffsetSums<V>& recent, int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {
+              accumulate(recent, x.load_padded(row, column, count, pivot) - pivot);
+            });
+        const Moments moments = to_moments(sums, cast<double>(centre), count);
+        if (is_accurate_in_float32(sums, moments, Operand::kIs16Bit)) return moments;
+      }
     }
+    Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
     Vec2<Wide> pivot = widen(padding);
     OffsetSums<Wide> sums{};
     for_each_pack(block, [&](int64_t row, int64_t column, auto count) CN_INLINE_LAMBDA {

@@ -43,6 +43,10 @@ struct Rows {
     return *reinterpret_cast<const Affine<V>*>(parameters + kNumbersPerColumn * column);
   }
 
+  static CN_INLINE V slope_at(const Real* slopes, int64_t column) {
+    return *reinterpret_cast<const V*>(slopes + column);
+  }
+
   static void fill(Real value, int64_t columns, Real* table) {
     for (int64_t column = 0; column < columns; column += kPack) {
       *reinterpret_cast<V*>(table + kNumbersPerColumn * column) = V(value);
@@ -66,18 +70,21 @@ struct Rows {
     }
   }
 
+  template <bool kActivated>
   [[gnu::flatten]] static void forward(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                                        const Real* parameters, const View& input,
                                        const View& output) {
     const Block block = as_planes(rows);
     Operand inputs(input, block, ahead_again(rows)), outputs(output, block, ahead(rows, input));
+    const Real* const slopes = parameters + rows.slopes;
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
       Operand x = inputs.of_channel(r), y = outputs.of_channel(r);
       Centring<V> map = broadcast<V>(get_lane<Real>(maps, r));
       Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
-        Vec2<V> z = whiten(map, x.load(run, column, count));
-        y.store(run, column, count, evaluate(at(parameters, column), z), streams);
+        Vec2<V> result = evaluate(at(parameters, column), whiten(map, x.load(run, column, count)));
+        if (kActivated) result = leak(result, slope_at(slopes, column));
+        y.store(run, column, count, result, streams);
       });
     }
     if (streams) Operand::end_streaming();
@@ -97,7 +104,7 @@ struct Rows {
     return {cast<double>(total.weight), cast<double>(total.bias)};
   }
 
-  template <bool kOfRows, bool kOfColumns>
+  template <bool kOfRows, bool kOfColumns, bool kActivated = false>
   [[gnu::flatten]] static void sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                                     const Real* parameters, const View& grad_output,
                                     const View& input, AffineGradients* of_rows,
@@ -106,11 +113,22 @@ struct Rows {
     const Lookahead lookahead = ahead(rows, input);
     const int64_t packs = kOfColumns ? ceil_div(block.width, kPack) : 0;
     AffineGradientsOf<V> recent[kOfColumns ? kMaxRowPiece / kPack : 1];
-    clear(recent, packs);
+    V recent_slopes[kActivated ? kMaxRowPiece / kPack : 1];
+    const Real* const slopes = parameters + rows.slopes;
+    const auto clear_recent = [&] {
+      clear(recent, packs);
+      if (kActivated) clear(recent_slopes, packs);
+    };
+    clear_recent();
     const auto flush = [&] {
+      if (!of_columns) return;
       auto* const table = reinterpret_cast<AffineGradientsOf<Wide>*>(of_columns);
       for (int64_t pack = 0; pack < packs; ++pack) {
         table[pack] = merge(table[pack], widen(recent[pack]));
+      }
+      auto* const of_slopes = reinterpret_cast<Wide*>(of_columns + rows.slopes);
+      for (int64_t pack = 0; kActivated && pack < packs; ++pack) {
+        of_slopes[pack] = of_slopes[pack] + widen(recent_slopes[pack]);
       }
     };
     // Each run adds one term to every column's sum, so the runs go in stretches between flushes.
@@ -122,7 +140,7 @@ struct Rows {
       for (int64_t r = 0; r < block.channels; ++r) {
         if ((terms += block.rows) > kTermsPerFlush) {
           flush();
-          clear(recent, packs);
+          clear_recent();
           terms = block.rows;
         }
         Operand gradient = gradients.of_channel(r), x = inputs.of_channel(r);
@@ -133,11 +151,17 @@ struct Rows {
                              auto count) CN_INLINE_LAMBDA {
           Vec2<V> g = gradient.load(run, column, count);
           Vec2<V> z = whiten(map, x.load_padded(run, column, count, padding));
+          if (kActivated) {
+            Vec2<V> before = evaluate(at(parameters, column), z);
+            V& of_slope = recent_slopes[uint64_t(column) / kPack];
+            of_slope = plus_slope_gradient(of_slope, before, g);
+            g = leak_gradient(before, g, slope_at(slopes, column));
+          }
           if (kOfRows) accumulate(along, through_weight(at(parameters, column).matrix, g), z);
           if (kOfColumns) accumulate(recent[uint64_t(column) / kPack], g, z);
         };
         const AffineGradients along = sum_over(block, add);
-        if (kOfRows) of_rows[r] = done == 0 ? along : merge(of_rows[r], along);
+        if (kOfRows && of_rows) of_rows[r] = done == 0 ? along : merge(of_rows[r], along);
       }
     }
     flush();
@@ -146,13 +170,16 @@ struct Rows {
   static void gradient_sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                             const Real* parameters, const View& g, const View& x,
                             AffineGradients* of_rows, double* of_columns) {
-    const auto pass = !of_columns ? sums<true, false>
-                      : of_rows   ? sums<true, true>
-                                  : sums<false, true>;
+    const auto pass = rows.slopes   ? sums<true, true, true>
+                      : !of_columns ? sums<true, false>
+                      : of_rows     ? sums<true, true>
+                                    : sums<false, true>;
     pass(rows, maps, parameters, g, x, of_rows, of_columns);
   }
 
+  template <bool kActivated>
   [[gnu::flatten]] static void backward(const RowBlock& rows,
+                                        const Centring<PerRow<Real>>& centrings,
                                         const RowBackwardMap<PerRow<Real>>& maps,
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
@@ -160,15 +187,21 @@ struct Rows {
     Operand gradients(grad_output, block, ahead_again(rows)),
         inputs(input, block, ahead_again(rows));
     Operand outputs(grad_input, block, ahead(rows, input));
+    const Real* const slopes = parameters + rows.slopes;
     const bool streams = block.streams;
     for (int64_t r = 0; r < block.channels; ++r) {
       Operand g = gradients.of_channel(r), x = inputs.of_channel(r), dx = outputs.of_channel(r);
       RowBackwardMap<V> map = broadcast<V>(get_lane<Real>(maps, r));
+      Affine<V> to_white = broadcast<V>(get_lane<Real>(centrings.to_white, r));
       Loops::for_each_pack(block, [&](int64_t run, int64_t column, auto count) CN_INLINE_LAMBDA {
+        Vec2<V> gradient = g.load(run, column, count), sample = x.load(run, column, count);
+        if (kActivated) {
+          Vec2<V> z = evaluate(to_white, centre(map.frame, sample));
+          gradient = leak_gradient(evaluate(at(parameters, column), z), gradient,
+                                   slope_at(slopes, column));
+        }
         dx.store(run, column, count,
-                 backward_sample(map, at(parameters, column).matrix, g.load(run, column, count),
-                                 x.load(run, column, count)),
-                 streams);
+                 backward_sample(map, at(parameters, column).matrix, gradient, sample), streams);
       });
     }
     if (streams) Operand::end_streaming();
@@ -223,6 +256,14 @@ struct RowsOfPlanes {
 
   static int64_t copy(const float*, int64_t, int64_t, Real*) { return 0; }
 
+  // Backward calls this too, so that it finds the forward's signs bit for bit.
+  static CN_INLINE ForwardMap<V> map_of_run(const RowBlock& rows, const Centring<V>& row,
+                                            const Real* parameters, int64_t run) {
+    Affine<V> affine = broadcast<V>(at(parameters, run));
+    return {row.frame, compose(affine, row.to_white), parameters[rows.slopes + run]};
+  }
+
+  template <bool kActivated>
   [[gnu::flatten]] static void forward(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
                                        const Real* parameters, const View& input,
                                        const View& output) {
@@ -233,10 +274,9 @@ struct RowsOfPlanes {
       Operand x = inputs.of_channel(r), y = outputs.of_channel(r);
       Centring<V> row = broadcast<V>(get_lane<Real>(maps, r));
       for (int64_t run = 0; run < block.rows; ++run) {
-        Affine<V> affine = broadcast<V>(at(parameters, run));
-        ForwardMap<V> map{row.frame, compose(affine, row.to_white), {}};
+        ForwardMap<V> map = map_of_run(rows, row, parameters, run);
         const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
-          y.store(run, column, count, forward_sample<false>(map, x.load(run, column, count)),
+          y.store(run, column, count, forward_sample<kActivated>(map, x.load(run, column, count)),
                   streams);
         };
         Loops::for_each_pack_between(0, block.width, apply);
@@ -245,11 +285,11 @@ struct RowsOfPlanes {
     if (streams) Operand::end_streaming();
   }
 
-  [[gnu::flatten]] static void gradient_sums(const RowBlock& rows,
-                                             const Centring<PerRow<Real>>& maps,
-                                             const Real* parameters, const View& grad_output,
-                                             const View& input, AffineGradients* of_rows,
-                                             double* of_columns) {
+  template <bool kActivated>
+  [[gnu::flatten]] static void sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
+                                    const Real* parameters, const View& grad_output,
+                                    const View& input, AffineGradients* of_rows,
+                                    double* of_columns) {
     const Block block = Base::as_planes(rows);
     const Lookahead lookahead = Base::ahead(rows, input);
     Operand gradients(grad_output, block, lookahead), inputs(input, block, lookahead);
@@ -262,12 +302,21 @@ struct RowsOfPlanes {
       Vec2<V> padding = broadcast<V>(x.front());
       AffineGradients along{};
       for (int64_t run = 0; run < block.rows; ++run) {
+        ForwardMap<V> forward = map_of_run(rows, map, parameters, run);
+        One<typename Operand::Wide> of_slope{};
         const AffineGradients cell = Base::sum_over(
             one_run, [&](auto& sums, int64_t, int64_t column, auto count) CN_INLINE_LAMBDA {
-              accumulate(sums, g.load(run, column, count),
-                         whiten(map, x.load_padded(run, column, count, padding)));
+              Vec2<V> gradient = g.load(run, column, count);
+              Vec2<V> centred = centre(map.frame, x.load_padded(run, column, count, padding));
+              if (kActivated) {
+                Vec2<V> before = evaluate(forward.affine, centred);
+                of_slope.value = of_slope.value + widen(plus_slope_gradient(V{}, before, gradient));
+                gradient = leak_gradient(before, gradient, forward.slope);
+              }
+              accumulate(sums, gradient, evaluate(map.to_white, centred));
             });
         if (of_channels) of_channels[run] = merge(of_channels[run], cell);
+        if (kActivated && of_columns) of_columns[rows.slopes + run] += sum_lanes(of_slope).value;
         const Mat2<double> back = transpose(cast<double>(at(parameters, run).matrix));
         along = merge(along, {back * cell.weight, back * cell.bias});
       }
@@ -275,7 +324,15 @@ struct RowsOfPlanes {
     }
   }
 
+  static void gradient_sums(const RowBlock& rows, const Centring<PerRow<Real>>& maps,
+                            const Real* parameters, const View& g, const View& x,
+                            AffineGradients* of_rows, double* of_columns) {
+    (rows.slopes ? sums<true> : sums<false>)(rows, maps, parameters, g, x, of_rows, of_columns);
+  }
+
+  template <bool kActivated>
   [[gnu::flatten]] static void backward(const RowBlock& rows,
+                                        const Centring<PerRow<Real>>& centrings,
                                         const RowBackwardMap<PerRow<Real>>& maps,
                                         const Real* parameters, const View& grad_output,
                                         const View& input, const View& grad_input) {
@@ -286,14 +343,18 @@ struct RowsOfPlanes {
     for (int64_t r = 0; r < block.channels; ++r) {
       Operand g = gradients.of_channel(r), x = inputs.of_channel(r), dx = outputs.of_channel(r);
       RowBackwardMap<V> row = broadcast<V>(get_lane<Real>(maps, r));
+      Centring<V> centring = broadcast<V>(get_lane<Real>(centrings, r));
       for (int64_t run = 0; run < block.rows; ++run) {
+        ForwardMap<V> forward = map_of_run(rows, centring, parameters, run);
         Mat2<V> gain = row.from_gradient * transpose(broadcast<V>(at(parameters, run).matrix));
         const auto apply = [&](int64_t column, auto count) CN_INLINE_LAMBDA {
           Vec2<V> centred = centre(row.frame, x.load(run, column, count));
-          dx.store(
-              run, column, count,
-              multiply_add(gain, g.load(run, column, count), evaluate(row.from_sample, centred)),
-              streams);
+          Vec2<V> gradient = g.load(run, column, count);
+          if (kActivated) {
+            gradient = leak_gradient(evaluate(forward.affine, centred), gradient, forward.slope);
+          }
+          dx.store(run, column, count,
+                   multiply_add(gain, gradient, evaluate(row.from_sample, centred)), streams);
         };
         Loops::for_each_pack_between(0, block.width, apply);
       }

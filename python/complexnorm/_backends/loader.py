@@ -51,22 +51,25 @@ def binary(name: str) -> ModuleType | None:
     return _binaries[name]
 
 
-# The `normalize` of csrc/autograd/fast_path.cpp, once that is loaded. None hands a call back.
+# The functions of csrc/autograd/fast_path.cpp, once that is loaded. None hands a call back.
 fast_path: Callable[..., tuple[Any, torch.Tensor] | None] = lambda *call: None  # noqa: E731
+fast_mod_relu: Callable[..., Any] = fast_path
+
+# For each of those, what runs the backward if C++ cannot. The modules in _dispatch fill this in.
+python_backward: dict[str, Callable[..., list[torch.Tensor]]] = {}
 
 
 @functools.cache
-def load_fast_path(device: torch.device, backward: Callable[..., Any]) -> ModuleType | None:
-    """Let the fast path serve a device that has kernels. Build it first, if need be.
-
-    It hands to `backward` what its own backward cannot serve.
-    """
-    global fast_path
+def load_fast_path(device: torch.device) -> ModuleType | None:
+    """Let the fast path serve a device that has kernels. Build it first, if need be."""
+    global fast_path, fast_mod_relu
     module, kernels = binary(TORCH.fast_path), binary(device.type)
     if module is not None and kernels is not None:
-        module.use_python(is_repeat, under_mode, backward)
+        module.use_python(
+            is_repeat, under_mode, python_backward["normalize"], python_backward["mod_relu"]
+        )
         module.serve(None if device.type == "cpu" else device.index, kernels.entry_points)
-        fast_path = module.normalize
+        fast_path, fast_mod_relu = module.normalize, module.mod_relu
     return module
 
 

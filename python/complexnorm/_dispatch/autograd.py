@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import ops
+from .._backends import loader, ops
 from .._backends.reference.layer import backward_by_autograd
 from .._core.call import Backward, Call, Result, State, backward_reads_samples
 from .._core.checks import check_memory
@@ -75,12 +75,22 @@ class _Normalize(torch.autograd.Function):
         return *[next(gradients) if need else None for need, each in slots for _ in each], None
 
 
-def backward_for_fast_path(
-    operands: tuple[Any, ...], statistics: Tensor, grad_output: list[Tensor], needs: list[bool]
+def _backward_for_fast_path(
+    operands: tuple[Any, ...],
+    statistics: Tensor,
+    grad_output: list[Tensor],
+    needs: list[bool],
+    from_output: bool,
 ) -> list[Tensor]:
     """Run a backward that csrc/autograd/function.h has handed back."""
-    backward = Backward(ops.call_of(*operands), statistics, tuple(grad_output), needs)
-    return _gradients(backward, ops.backward)
+    call = ops.call_of(*operands)
+    call = call._replace(spec=call.spec._replace(inplace=from_output))
+    return _gradients(
+        Backward(call, statistics, tuple(grad_output), needs, from_output), ops.backward
+    )
+
+
+loader.python_backward["normalize"] = _backward_for_fast_path
 
 
 def _gradients(backward: Backward, closed_form: ClosedForm) -> list[Tensor]:

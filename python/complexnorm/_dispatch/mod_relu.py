@@ -1,13 +1,14 @@
 """Runs modReLU, by its ops or by the reference."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._backends import ops
-from .._backends.loader import has_kernels
+from .._backends import loader, ops
 from .._backends.reference.inference import along_axis, on_parts
 from .._core import torch_private as private
 from .._core.call import HALVES, Form, channels_of
@@ -20,6 +21,10 @@ from .validate import check_beside, check_is_local, check_shape
 
 def check_and_run(input: Input, form: Form, bias: Tensor, by_angle: bool = False) -> Input:
     """With `by_angle`, 0 has the direction `exp(i angle(0))`, as in other libraries' layers."""
+    if not is_dynamo_compiling():
+        served = loader.fast_mod_relu(input, form.layout, form.channel_dim, bias, by_angle)
+        if served is not None:
+            return served  # type: ignore[no-any-return]
     parts, code, ndim = check_parts(input, form.layout)
     channel_dim = form.channel_dim
     if ndim >= 2:
@@ -38,6 +43,8 @@ def run(input: Tensors, form: Form, bias: Tensor, by_angle: bool = False) -> Ten
     check_shape("bias", (bias,), [(1,), (channels_of(input, form),)], "the input's channels")
     check_beside("bias", bias, input[0].device)
     if _suits_kernels(input, bias):
+        if not private.is_watched(input):
+            loader.load_fast_path(input[0].device)  # for the next call
         return tuple(
             ops.run_op(_FORWARD, list(input), bias, form.layout, form.channel_dim, by_angle)
         )
@@ -53,7 +60,7 @@ def _suits_kernels(input: Tensors, bias: Tensor) -> bool:
         is_stored = private.is_exporting() or torch.onnx.is_in_onnx_export()
     else:
         is_stored = private.is_jit_tracing()
-    return not is_stored and input[0].numel() > 0 and has_kernels(input[0].device)
+    return not is_stored and input[0].numel() > 0 and loader.has_kernels(input[0].device)
 
 
 def _by_reference(input: Tensors, form: Form, bias: Tensor, by_angle: bool) -> Tensors:
@@ -80,38 +87,48 @@ class ModReLUFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (bias, *input), (_, _, needs_bias, *needs_parts) = ctx.saved_tensors, ctx.needs_input_grad
-        check_memory("each saved tensor", (bias, *input))
-        is_batched = not torch.compiler.is_compiling() and any(
-            map(private.is_batched_gradient, grad_output)
+        needs = ctx.needs_input_grad[2:]
+        found = iter(
+            _gradients(
+                ctx.saved_tensors,
+                grad_output,
+                needs,
+                ctx.form.layout,
+                ctx.form.channel_dim,
+                ctx.by_angle,
+            )
         )
-        if torch.is_grad_enabled() or is_batched or not _suits_kernels(grad_output, bias):
-            return None, None, *_by_autograd(ctx, grad_output, bias, *input)
-        needs = any(needs_parts), needs_bias
-        found = ops.run_op(
-            _BACKWARD,
-            list(grad_output),
-            input,
-            bias,
-            ctx.form.layout,
-            ctx.form.channel_dim,
-            ctx.by_angle,
-            *needs,
-        )
-        grad_bias = found.pop() if needs_bias else None
-        return None, None, grad_bias, *(found or [None] * len(input))
+        return None, None, *[next(found) if need else None for need in needs]
 
 
-def _by_autograd(ctx: Any, grad_output: Tensors, *arguments: Tensor) -> list[Tensor | None]:
-    """Differentiate the reference, for a backward that is itself differentiated or batched."""
-    needs, create_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+def _gradients(
+    saved: Sequence[Tensor],
+    grad_output: Sequence[Tensor],
+    needs: Sequence[bool],
+    layout: int,
+    channel_dim: int,
+    by_angle: bool,
+) -> list[Tensor]:
+    """Return the gradients that are needed of the saved tensors: the bias, and then the input."""
+    (bias, *input), (needs_bias, *needs_parts) = saved, needs
+    check_memory("each saved tensor", saved)
+    is_batched = not torch.compiler.is_compiling() and any(
+        map(private.is_batched_gradient, grad_output)
+    )
+    create_graph = torch.is_grad_enabled()
+    if not (create_graph or is_batched) and _suits_kernels(tuple(grad_output), bias):
+        settings = layout, channel_dim, by_angle, any(needs_parts), needs_bias
+        found = ops.run_op(_BACKWARD, list(grad_output), input, bias, *settings)
+        of_bias = [found.pop()] if needs_bias else []
+        return of_bias + list(itertools.compress(found, needs_parts))
     with torch.enable_grad():
-        aliases = [t.view_as(t) for t in arguments]  # the two parts may be one tensor
-        bias, *input = aliases
-        output = _by_reference(tuple(input), ctx.form, bias, ctx.by_angle)
+        aliases = [t.view_as(t) for t in saved]  # the two parts may be one tensor
+        output = _by_reference(tuple(aliases[1:]), Form(layout, channel_dim), aliases[0], by_angle)
     wanted = list(itertools.compress(aliases, needs))
-    found = iter(torch.autograd.grad(output, wanted, grad_output, create_graph=create_graph))
-    return [next(found) if need else None for need in needs]
+    return list(torch.autograd.grad(output, wanted, grad_output, create_graph=create_graph))
+
+
+loader.python_backward["mod_relu"] = _gradients
 
 
 def _forward_with_autograd(
@@ -126,7 +143,7 @@ def _fake_backward(grad_output: Any, input: list[Tensor], bias: Tensor, *rest: A
     return list(map(torch.empty_like, input * needs_input + [bias] * needs_bias))
 
 
-# csrc/binding/mod_relu.h has their kernels.
+# csrc/binding/private_ops.cpp has their kernels.
 _OPERANDS = "Tensor[] input, Tensor bias, int layout, int channel_dim, bool by_angle"
 ops.library.define(f"_modrelu({_OPERANDS}) -> Tensor[]")
 ops.library.impl("_modrelu", _forward_with_autograd, "Autograd")

@@ -27,7 +27,7 @@ from .._core.torch_private import (
     unrecorded_no_grad,
 )
 from . import inplace, traceable
-from .autograd import backward_for_fast_path, record
+from .autograd import record
 from .validate import checked_call
 
 
@@ -50,9 +50,7 @@ def run(call: Call) -> Result:
     if is_watched(call.tensors()):
         return _updated(call, traceable.forward(call))
     # The fast path may not have been loaded yet, or may have needed the rows flattened.
-    has_fast_path = spec.process_group is None and loader.load_fast_path(
-        input[0].device, backward_for_fast_path
-    )
+    has_fast_path = spec.process_group is None and loader.load_fast_path(input[0].device)
     if has_fast_path and (served := loader.fast_path(as_input(input), form, spec, state)):
         return Result((served[0],) if len(input) == 1 else served[0], served[1])
     return _updated(call, record(call, ops.forward(call), ops.backward))
@@ -73,6 +71,7 @@ def _in_place(call: Call) -> Result:
         output, statistics = run(inplace.out_of_place(call))
         return Result(inplace.deliver(call, output), statistics)
     inplace.check(call)
+    loader.load_fast_path(call.input[0].device)  # for the next call
     moments = inplace.moments_for_test(call)
     copy = inplace.copy_for_backward(call, moments)
     if is_watched(call.tensors()):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.call import Form, Kind, Spec, State
+from .._core.checks import tensors_in
 from .._core.forms import Input, as_input, check_input, join_parts, split_parts
 from .._core.packing import Tensors
 from .._core.torch_private import call_is_only_forward, is_traced
@@ -106,6 +107,8 @@ def normalize_and_activate(
     assert form.channels is not None
     is_fused = _runs_one_of(_FUSABLE, activation)
     check_activation(activation, form.channels, spec.inplace and is_fused)
+    if not (is_fused or spec.inplace):
+        return as_input(call_activation(activation, normalize(input, form, spec, state), form))
     if not is_fused:
         call = checked_call(input, form, spec, state)
         source = inplace.out_of_place(call)
@@ -124,11 +127,14 @@ def _runs_one_of(forwards: tuple[Any, ...], activation: Any) -> bool:
 
 def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:
     """Call it once, on both parts joined along the batch, so that it sees a part's own axes."""
+    output = (input,) if isinstance(input, Tensor) else tuple(input)
+    if _runs_one_of(_UNIFORM, activation):
+        return tuple([on_real_values(activation, tensor) for tensor in output])
+    if _runs_one_of((ModReLU.forward,), activation):
+        return tuple(tensors_in(mod_relu.check_and_run(input, form, activation.bias)))  # type: ignore[attr-defined]
     output, form = check_input(input, form)
     if isinstance(activation, ModReLU):
         return _call_mod_relu(activation, output, form)
-    if _runs_one_of(_UNIFORM, activation):
-        return tuple([on_real_values(activation, tensor) for tensor in output])
     parts, axis = split_parts(output, form), form.channel_dim
     if isinstance(activation, nn.PReLU):  # which wants the channels on axis 1, and its own dtype
         moved = [part.movedim(axis, 1).to(activation.weight.dtype) for part in parts]
@@ -173,8 +179,6 @@ def on_real_values(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _call_mod_relu(activation: ModReLU, input: Tensors, form: Form) -> Tensors:
-    if type(activation).forward is ModReLU.forward and call_is_only_forward(activation):
-        return mod_relu.run(input, form, activation.bias)
     axes = form.channel_dim, activation.channel_dim
     if input[0].is_complex():
         return (activation(input[0].movedim(*axes)).movedim(*axes[::-1]),)
