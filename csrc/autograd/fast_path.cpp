@@ -127,7 +127,9 @@ PyObject* normalize(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
     for (const Borrowed& each : call.operands) {
       for (const at::Tensor* tensor : each) operands.push_back(*tensor);
     }
-    const variable_list output = Normalize::apply(at::TensorList(operands), outcome);
+    const variable_list output = Normalize::apply(at::TensorList(operands), &outcome);
+    outcome.context->mark_dirty(
+        {});  // the mark has done its work, and compiled autograd refuses it
     outcome.output.assign(output.begin(), output.end());
   } else if (call.plan.in_place) {
     for (const at::Tensor& y : outcome.output) {

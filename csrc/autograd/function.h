@@ -82,6 +82,7 @@ struct Outcome {
   Owned output;
   at::Tensor statistics;
   bool keeps_input;
+  AutogradContext* context = nullptr;  // of its node, once it has one
 };
 
 struct Backward {
@@ -143,8 +144,9 @@ inline variable_list backward_by_python(const Backward& b) {
 struct Normalize : torch::autograd::Function<Normalize> {
   static constexpr bool is_traceable = true;  // by compiled autograd
 
-  static variable_list forward(AutogradContext* ctx, at::TensorList operands,
-                               const Outcome& outcome) {
+  static variable_list forward(AutogradContext* ctx, at::TensorList operands, Outcome* ran) {
+    Outcome& outcome = *ran;
+    outcome.context = ctx;
     const Plan& plan = outcome.plan;
     const at::TensorList kept = operands.slice(outcome.keeps_input ? 0 : plan.counts[kInput]);
     variable_list saved(kept.size() + 1, outcome.statistics);

@@ -9,13 +9,10 @@
 
 namespace complexnorm::autograd {
 
-// Autograd has these rules too, but applies them after the write.
-inline bool autograd_allows_overwriting(const at::Tensor& x, bool is_part_of_pair) {
-  if (x.is_leaf() && x.requires_grad()) return false;
-  if (!x.is_view()) return true;
-  namespace ag = torch::autograd;
-  return !is_part_of_pair && !(x._base().is_leaf() && x._base().requires_grad()) &&
-         ag::impl::get_view_autograd_meta(x)->get_creation_meta() == ag::CreationMeta::DEFAULT;
+// Autograd would refuse a leaf only after the write. A C++ node that saves a view which it has
+// overwritten forms a cycle with it, and is never freed.
+inline bool may_be_recorded(const at::Tensor& x) {
+  return !x.is_view() && !(x.is_leaf() && x.requires_grad());
 }
 
 inline bool may_overwrite(const Call& call, bool records) {
@@ -28,7 +25,7 @@ inline bool may_overwrite(const Call& call, bool records) {
   return std::all_of(input.begin(), input.end(), [&](const at::Tensor* x) {
     return x->is_non_overlapping_and_dense() &&
            (!x->is_inference() || c10::InferenceMode::is_enabled()) &&
-           (!records || autograd_allows_overwriting(*x, is_pair));
+           (!records || may_be_recorded(*x));
   });
 }
 

@@ -41,7 +41,7 @@ REFUSED = {
     "class that may change": lambda self, y: y if isinstance(self, nn.Module) else 0,
     "self.cached, which is a cached_property": lambda self, y: y * self.cached,
     "imports something": importing,
-    "attribute names_of_mine": lambda self, y: y if hasattr(y, "names_of_mine") else y,
+    "attribute names_of_mine": lambda self, y: 0 if hasattr(y, "names_of_mine") else y,
     "super().training": lambda self, y: y * super(stand_ins.EspnetDcunet, self).training,
 }
 UNDERSTOOD = {

@@ -151,6 +151,7 @@ def test_prelu_adds_a_launch_only_to_sum_a_shared_slope_after_a_fused_kernel(
     shape, slopes, expected
 ):
     norm = cn.ComplexBatchNorm(3, activation=torch.nn.PReLU(slopes))
+    norm.load_state_dict(norm.state_dict())  # or the first call would check the new weight
     assert launches_in_a_step(norm, "complex", shape) == (expected, [])
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import complexnorm as cn
 from complexnorm._backends import loader
@@ -261,3 +262,23 @@ def test_mod_relu_is_served_and_gives_the_bits_of_the_ops(biases, form, device, 
     names, expected = step()
     assert "complexnorm::_modrelu" in names
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_forward_in_place_without_backward_leaks_nothing(is_view, device):
+    layer = cn.ComplexBatchNorm(4, inplace=True, device=device)
+    x = oracle.sample((3, 4, 5), device).requires_grad_() * 1
+    y = layer(x[1:] if is_view else x)
+    storage = StorageWeakRef(y.untyped_storage())
+    del x, y
+    assert storage.expired()
+
+
+@pytest.mark.integration
+def test_compiled_autograd_takes_a_step_in_place():
+    layer, z = cn.ComplexBatchNorm(4, inplace=True), oracle.sample((3, 4, 5)).requires_grad_()
+    (expected,) = torch.autograd.grad(layer(z * 1).abs().sum(), z)
+    loss = layer(z * 1).abs().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(z.grad, expected)

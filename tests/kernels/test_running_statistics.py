@@ -160,3 +160,12 @@ def test_float16_state_counts_more_samples_than_float16_can(device):
     x = oracle.sample((75_000, 1), device)
     ops.complex_batch_norm(x, **state, training=True, momentum=1.0)
     oracle.assert_close(state["running_mean"], oracle.moments(x)[0], torch.float16)
+
+
+def test_a_variance_below_the_range_of_float32_is_stored_accurately(device):
+    norm, x = (
+        cn.ComplexBatchNorm(1, momentum=1.0, device=device),
+        3e-23 * oracle.sample((2, 1, 4096), device),
+    )
+    norm(x)
+    oracle.assert_close(1e45 * norm.running_cov, 1e45 * oracle.moments(x, correction=1)[1])

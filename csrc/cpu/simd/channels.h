@@ -70,10 +70,7 @@ class AdjacentChannels {
   template <template <class> class Record>
   CN_INLINE Record<Number> load(const Record<double>* records) const {
     Fields<Record, Number> fields;
-    const double* const entries = reinterpret_cast<const double*>(records + first);
-#pragma GCC unroll 32
-    for (size_t i = 0; i < fields.size(); ++i)
-      fields[i] = gather(entries + i, steps_, fields.size(), kLanes);
+    load_squares(reinterpret_cast<const double*>(records + first), fields, kLanes);
     return bit_cast<Record<Number>>(fields);
   }
 
@@ -82,10 +79,7 @@ class AdjacentChannels {
   CN_INLINE void store(Record<Real>* records, const Record<Number>& value,
                        int64_t stride = sizeof(Record<Real>) / sizeof(Real)) const {
     auto fields = bit_cast<Fields<Record, Number>>(value);
-    Real* const entries = reinterpret_cast<Real*>(records) + first * stride;
-#pragma GCC unroll 32
-    for (size_t i = 0; i < fields.size(); ++i)
-      scatter(entries + i, steps_, stride, fields[i], kLanes);
+    store_squares(reinterpret_cast<Real*>(records) + first * stride, stride, fields, kLanes);
   }
 
   // Rounds to Real. The spare lanes are stored too, so the arrays must hold whole vectors.
@@ -115,6 +109,53 @@ class AdjacentChannels {
   template <int... kLane>
   static CN_INLINE Steps lane_numbers(std::integer_sequence<int, kLane...>) {
     return Steps{kLane...};
+  }
+
+  // Records are moved kCount fields at a time, as a square that is transposed in registers. The
+  // last square overlaps the one before it, so that only a short record needs a mask.
+  static constexpr int first_field(int done, int fields) {
+    return std::max(0, std::min(done, fields - kCount));
+  }
+
+  template <int kDone = 0, size_t kFields, int... kLane>
+  CN_INLINE void load_squares(const double* records, std::array<Number, kFields>& fields,
+                              std::integer_sequence<int, kLane...> lanes) const {
+    constexpr int kFirst = first_field(kDone, kFields);
+    auto square = Transposition<Number>::of(
+        {load_fields<kFields>(records + steps_[kLane] * kFields + kFirst)...});
+    ((kLane < int(kFields) ? void(fields[kFirst + kLane] = square[kLane]) : void()), ...);
+    if constexpr (kDone + kCount < kFields) load_squares<kDone + kCount>(records, fields, lanes);
+  }
+
+  template <int kDone = 0, class Real, size_t kFields, int... kLane>
+  CN_INLINE void store_squares(Real* records, int64_t stride,
+                               const std::array<Number, kFields>& fields,
+                               std::integer_sequence<int, kLane...> lanes) const {
+    constexpr int kFirst = first_field(kDone, kFields), kLast = kFields - 1;
+    auto square =
+        Transposition<Number>::of({fields[kFirst + kLane < kLast ? kFirst + kLane : kLast]...});
+    (store_fields<kFields>(records + steps_[kLane] * stride + kFirst, square[kLane]), ...);
+    if constexpr (kDone + kCount < kFields)
+      store_squares<kDone + kCount>(records, stride, fields, lanes);
+  }
+
+  template <int kFields>
+  static CN_INLINE Number load_fields(const double* from) {
+    if constexpr (kFields < kCount) return Isa::template load_first<Doubles>(from, kFields);
+    Doubles values;
+    memcpy(&values, from, sizeof values);
+    return values;
+  }
+
+  template <int kFields, class Real>
+  static CN_INLINE void store_fields(Real* to, Number values) {
+    if constexpr (kFields < kCount) {
+      static_assert(std::is_same_v<Real, double>);
+      Isa::store_first(to, values.v, kFields);
+    } else {
+      const auto rounded = __builtin_convertvector(values.v, Vector<Real, kCount * sizeof(Real)>);
+      memcpy(to, &rounded, sizeof rounded);
+    }
   }
 
   template <class Stored, int... kLane>
