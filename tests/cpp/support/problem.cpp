@@ -64,8 +64,11 @@ struct Tolerance {
 Tolerance tolerance(const Problem& problem, const std::string& name) {
   constexpr double kInFloat64 = 0x1p-40, kInFloat32 = 64 * 0x1p-24;
   if (name == "statistics" || name == "running_mean" || name == "running_cov") {
-    // The moments of 16-bit data are summed in float32, 16 samples at a time.
-    return {size_of(problem.format.dtype) == 2 ? kInFloat32 : kInFloat64, 0};
+    // The moments of 16-bit data are summed in float32, 16 samples at a time. So are those of
+    // float32 data, from 32 packs on.
+    const bool is_long = problem.shape.outer * problem.shape.inner >= 32 * 4;
+    const int64_t bytes = size_of(problem.format.dtype);
+    return {bytes == 2 || (bytes == 4 && is_long) ? kInFloat32 : kInFloat64, 0};
   }
   const double storage = unit_roundoff(problem.format.dtype);
   double per_sample = problem.format.dtype == DType::kFloat64 ? kInFloat64 : kInFloat32;
