@@ -90,7 +90,7 @@ class State(NamedTuple):
     def unpacked(self, spec: Spec) -> "State":
         """Return what the output depends on, in native shapes."""
         weight, bias, mean, cov = self.weight, self.bias, self.running_mean, self.running_cov
-        packings, uses_running = spec.packings, bool(mean) and not spec.batch_statistics
+        packings, uses_running = spec.packings, len(mean) > 0 and not spec.batch_statistics
         return State(
             weight=(unpack(weight, packings.weight),) if weight else (),
             bias=(unpack(bias, packings.bias),) if bias else (),
@@ -183,7 +183,7 @@ def backward_reads_samples(call: Call) -> bool:
     return (
         needs_weight
         or (needs_input and spec.batch_statistics)
-        or bool(call.state.slope)
+        or len(call.state.slope) > 0
         or spec.negative_slope is not None
         or spec.process_group is not None
         or spec.pooling == ROWS

@@ -31,7 +31,7 @@ def record(call: Call, result: Result, closed_form: ClosedForm, copy: Tensors = 
     if not any(needs := call.needs()):
         return result
     saved = (copy or call.input) if backward_reads_samples(call) else ()
-    from_output = call.spec.inplace and not copy and bool(saved)
+    from_output = call.spec.inplace and not copy and len(saved) > 0
     weight, bias, *_, slope = call.state
     # Mostly backward needs only the bias's shape. As with torch's layers, it may then be written to
     # in the meantime, so an alias with a version of its own is saved.

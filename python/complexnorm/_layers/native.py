@@ -10,7 +10,7 @@ from torch.types import Device
 
 from .._core.call import SPLIT, WHITEN, Kind, Spec, State, statistic_for
 from .._core.checks import check_eps, check_integer, check_layout, check_memory
-from .._core.torch_private import constant_when_compiled, is_capturing, is_traced, under_mode
+from .._core.torch_private import is_capturing, is_traced, under_mode
 from .activation import Activation, check_activation, check_follows, check_option
 from .base import (
     ComplexNorm,
@@ -27,7 +27,7 @@ class NativeNorm(NativeLayer, ComplexNorm):
     _version = 2  # of the stored format; every other library's layer has torch's default of 1
     _replaces: tuple[Kind, ...]  # the layers whose checkpoints people may try to load into it
 
-    # Holds "weight" from construction until the first call. DataParallel's replicas share the set.
+    # Holds "weight" from construction until the first eager call. Replicas share the set.
     _unchecked: set[str] = set()  # noqa: RUF012
 
     weight: nn.Parameter | None
@@ -104,11 +104,9 @@ class NativeNorm(NativeLayer, ComplexNorm):
 
     def _check_new_weight(self) -> None:
         """Refuse 2x2 weights that were filled like a real norm's gains, before their first use."""
-        if is_dynamo_compiling():
-            _trust_weight(self)
-        elif self._unchecked and _can_be_read(self.weight):
+        if not is_dynamo_compiling() and self._unchecked and _can_be_read(self.weight):
             _refuse_filled(self)
-            _trust_weight(self)
+            self._unchecked.clear()
 
     def reset_parameters(self) -> None:
         """Return to a new layer's weight and bias, which give outputs of unit power."""
@@ -152,12 +150,6 @@ class NativeNorm(NativeLayer, ComplexNorm):
         if self.weight is not None and getattr(self, "bias", True) is None:
             settings.append("bias=False")
         return ", ".join([sizes, *settings])
-
-
-@constant_when_compiled
-def _trust_weight(layer: NativeNorm) -> None:
-    """The compiler runs this as it traces, so the graph does not come to depend on the flag."""
-    layer._unchecked.clear()
 
 
 def _can_be_read(weight: Any) -> bool:

@@ -83,7 +83,7 @@ def batch_norm_spec(
 ) -> Spec:
     """Choose the statistics and their update as torch does, by the mode and settings of `norm`."""
     eps = check_eps(norm.eps)
-    has_statistics = bool(state.running_mean and state.running_cov)
+    has_statistics = len(state.running_mean) > 0 and len(state.running_cov) > 0
     if frozen:
         check_can_freeze(has_statistics)
     learns = norm.training and not frozen

@@ -108,10 +108,11 @@ def _of_converted(module: Any) -> InferenceNorm | None:
         and isinstance(match, Match)
         and not match.change(module)
     ):
+        signatures = [cases[0].call.signature for cases in match.cases.values()]
         parameters = list(inspect.signature(module.forward).parameters)
         interface = {
             "_arguments": parameters[: 2 if norm.style.box == "arguments" else 1],
-            "_ndims": sorted({each.ndim - (norm.style.layout == LAST) for each in match.cases}),
+            "_ndims": sorted({each.ndim - (norm.style.layout == LAST) for each in signatures}),
         }
         return _of_library(module, norm, conversion.options(module), interface)
     if type(module) is not conversion.subclass or conversion.obstacle(module):

@@ -34,7 +34,10 @@ class Moments(NamedTuple):
 
 
 def at_least_one(count: Count) -> Count:
-    return count.clamp_min(1) if isinstance(count, Tensor) else torch.sym_max(count, 1)
+    if isinstance(count, Tensor):
+        return count.clamp_min(1)
+    # The compiler of torch 2.11 refuses sym_max of plain integers.
+    return max(count, 1) if isinstance(count, int) else torch.sym_max(count, 1)
 
 
 def count_along(samples: Tensor, axes: list[int]) -> int:

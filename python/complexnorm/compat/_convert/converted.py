@@ -59,7 +59,9 @@ class Conversion:
 
     def options(self, module: nn.Module) -> Options:
         own, ours = vars(module), self.ours
-        if ours.isdisjoint(own) and "activation" not in module._modules:
+        # The compiler of torch 2.11 cannot go through a module's attributes.
+        has_none = not torch.compiler.is_compiling() and ours.isdisjoint(own)
+        if has_none and "activation" not in module._modules:
             return NO_OPTIONS
         return Options(
             activation=activation_of(module) if "activation" in ours else None,

@@ -28,7 +28,8 @@ class Match(NamedTuple):
     """A rule, with the cases in which it has been compared."""
 
     rule: Rule
-    cases: dict[Signature, list[Case]]  # those of training mode first
+    # By Signature, as a plain tuple, which the compiler of torch 2.11 needs. Training mode's first.
+    cases: dict[tuple[Any, ...], list[Case]]
 
     def case_for(self, module: nn.Module, signature: Any, x: Tensor) -> Case | str:
         """Return the case that covers a call, or else say why none does."""
@@ -148,7 +149,7 @@ class _Search:
                 continue
             if cases := self._cases(match.rule if match else rule, call):
                 match = match or Match(rule, {})
-                match.cases[call.signature] = [
+                match.cases[tuple(call.signature)] = [
                     cases[0],
                     *match.cases.get(call.signature, ()),
                     cases[1],
