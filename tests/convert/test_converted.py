@@ -394,8 +394,7 @@ def test_compiled_graph_calls_the_kernels_until_a_setting_changes(build):
     compiled = torch.compile(layer, backend=backend, fullgraph=True)
     assert_matches(compiled(z := sample()), truth(z))
     for module in (*layer.modules(), *truth.modules()):
-        vars(module)["eps"] = 0.0
-        module.eval()
+        vars(module)["momentum"] = 1.5
     assert_matches(compiled(z), truth(z))
     assert has_kernels == [True, False]
 
