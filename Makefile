@@ -47,7 +47,7 @@ test-integration:
 	$(call IN_PARALLEL,$(RUN)) --dist loadfile -m "integration and not slow" $(ARGS)
 
 # Here and in tests/*/*.mk, PART chooses another part than the default one.
-SLOW_tools := tests/benchmarks tests/examples tests/gpu_check
+SLOW_tools := tests/benchmarks tests/examples tests/support
 SLOW_layers := $(addprefix --ignore ,$(SLOW_tools) tests/install)
 
 test-slow:

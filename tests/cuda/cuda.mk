@@ -43,7 +43,9 @@ endef
 
 cuda-short: build emulator
 	$(call check_binary,9.0)
-	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) \
+	@echo The tests of check-gpu need no other packages than it asks for:
+	@$(CUDA_RUN) -m pytest --collect-only -q --on-device=cpu $(GPU_TESTS) | tail -n 3
+	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) tests/cuda/test_streams.py \
 		tests/cuda/test_emulator.py tests/cuda/test_traffic.py \
 		tests/cuda/test_per_sample_traffic.py tests/cuda/test_mutations.py
 
@@ -59,14 +61,14 @@ cuda-slow: emulator
 cuda-mutants: cuda-tools
 	$(call IN_PARALLEL,$(CUDA_RUN)) $(ARGS) -m slow tests/cuda/test_mutations.py
 
-# A rehearsal runs in the project's own environment, unless the caller has named a PYTHON.
+# Unless the caller has named a PYTHON, a rehearsal gets one with only the packages of the check.
 ifeq ($(filter --rehearse,$(ARGS)) $(origin PYTHON),--rehearse file)
-check-gpu: $(VENV)/.extra-test
-check-gpu: CHECK_RUN := $(RUN)
+check-gpu: cuda-tools
+check-gpu: CHECK_RUN := $(CUDA_RUN)
 else
 # This installs nothing. PATH is reset so that PYTHON is the caller's, not the one in .venv.
 check-gpu: PATH := $(patsubst $(abspath $(VENV))/bin:%,%,$(PATH))
 check-gpu: CHECK_RUN := $(PYTHON)
 endif
 check-gpu:
-	@$(CHECK_RUN) -m tests.gpu_check $(ARGS) $(GPU_TESTS)
+	@$(CHECK_RUN) -m tests.cuda.check $(ARGS) $(GPU_TESTS)

@@ -12,6 +12,9 @@ import complexnorm as cn
 from tests.drop_ins import originals
 from tests.support import oracle
 from tests.support.forms import layout_of, map_parts, to_complex, to_form
+from tests.support.per_sample_layers import build, every_per_sample_layer, sample
+
+from .test_per_sample import assert_trains_as_defined
 
 BATCH = torch.export.Dim("batch", min=2)
 
@@ -139,3 +142,34 @@ def test_onnx_file_is_no_worse_after_convert(name, dynamo, tmp_path):
         None, {"re": pair[0].numpy(), "im": pair[1].numpy()}
     )
     torch.testing.assert_close(tuple(map(torch.from_numpy, outputs)), tuple(truth(*pair)))
+
+
+@pytest.mark.integration
+@every_per_sample_layer
+def test_exported_per_sample_norm_holds_only_torchs_operations(name):
+    layer = build(name)
+    program = torch.export.export(layer, (sample(name)[0],), dynamic_shapes=({0: BATCH},))
+    assert not our_ops_in(program)
+    assert_trains_as_defined(program.module(), layer, name, sample(name, batch=7)[0])
+
+
+def test_exported_circular_batch_norm_is_not_taken_for_a_split_one():
+    layer, z = oracle.randomize(cn.ComplexBatchNorm(3, circular=True)), oracle.sample((4, 3, 5))
+    oracle.assert_close(torch.export.export(layer, (z,)).module()(z), oracle.layer_output(layer, z))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_per_sample_norms_in_onnx_have_standard_operators_and_any_batch(dynamo, plain, tmp_path):
+    model = nn.Sequential(
+        *(build(name, "last") for name in ("split group", "instance", "layer", "rms"))
+    ).eval()
+    dynamic = {"dynamic_shapes": ({0: BATCH},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    exported, path = cn.for_inference(model) if plain else model, tmp_path / "model.onnx"
+    example = sample("group", "last")[1]
+    torch.onnx.export(exported, (example,), path, input_names=["x"], dynamo=dynamo, **dynamic)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    x = sample("group", "last", batch=7)[1]
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    oracle.assert_close(torch.from_numpy(y), model(x), slack=4)

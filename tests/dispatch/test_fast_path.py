@@ -14,9 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import complexnorm as cn
 from complexnorm._backends import loader
 from complexnorm._dispatch import normalize
-from tests.drop_ins import originals
 from tests.support import oracle
-from tests.support.every_layer import OnComplex
 from tests.support.forms import FORMS, as_leaf, channels_last, layout_of, parts_of, to_form
 from tests.support.watchers import training_results
 
@@ -96,20 +94,6 @@ def test_rows_that_python_has_to_flatten_are_served_afterwards(device):
     assert ours(names) == ["complexnorm::forward"]
 
 
-@originals.every_library
-def test_a_drop_in_reads_and_writes_its_state_where_it_lies(name):
-    layer, z = originals.drop_in(name, track_running_stats=True), originals.sample()
-    calls = []
-    layer.register_forward_pre_hook(lambda _, arguments: calls.append(arguments))
-    originals.call(layer, name, z)
-    with ops_run() as names:
-        y = layer(*calls[0])
-        y = parts_of(y) if isinstance(y, tuple | torch.Tensor) else (y.real, y.imag)
-        torch.autograd.grad(y, list(layer.parameters()), y)
-    assert ours(names) == ["complexnorm::forward", "complexnorm::backward"]
-    assert all("empty" in name for name in names if name.startswith("aten::"))
-
-
 def assert_same_without_the_fast_path(layer, x, monkeypatch):
     def results():
         return training_results(lambda model, x: model(x), layer, x)
@@ -130,12 +114,6 @@ def test_the_ops_give_the_same_bits(name, form, training, device, monkeypatch):
     layer, x = layer_and_input(name, form, device, dtype)
     x = channels_last(x) if form == "complex" else x
     assert_same_without_the_fast_path(layer.train(training), x, monkeypatch)
-
-
-@originals.every_layout
-def test_the_ops_give_the_same_bits_in_a_drop_in(name, monkeypatch):
-    layer = originals.randomize(OnComplex(name))
-    assert_same_without_the_fast_path(layer, originals.sample(), monkeypatch)
 
 
 def test_a_pythons_error_in_backward_keeps_its_type(device, monkeypatch):

@@ -1,7 +1,5 @@
 """Group, instance, layer and RMS norm give eager mode's results on every route."""
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -12,7 +10,6 @@ from tests.support.forms import FORMS, to_complex
 from tests.support.per_sample_layers import LAYERS, build, every_per_sample_layer, exact, sample
 from tests.support.watchers import assert_as_in_eager_mode, needs_torchscript
 
-from .test_export import BATCH, our_ops_in
 from .test_watchers import every_watcher
 
 pytestmark = pytest.mark.filterwarnings(
@@ -64,37 +61,6 @@ def test_inductor_compiles_all_of_them_around_the_kernels(device):
     model = nn.Sequential(*(build(name, "last", device=device) for name in LAYERS))
     compiled = lambda model, x: torch.compile(model, fullgraph=True)(x)  # noqa: E731
     assert_as_in_eager_mode(compiled, model, sample("group", "last", device=device)[1])
-
-
-@pytest.mark.integration
-@every_per_sample_layer
-def test_exported_program_holds_only_torchs_operations(name):
-    layer = build(name)
-    program = torch.export.export(layer, (sample(name)[0],), dynamic_shapes=({0: BATCH},))
-    assert not our_ops_in(program)
-    assert_trains_as_defined(program.module(), layer, name, sample(name, batch=7)[0])
-
-
-def test_exported_circular_batch_norm_is_not_taken_for_a_split_one():
-    layer, z = oracle.randomize(cn.ComplexBatchNorm(3, circular=True)), oracle.sample((4, 3, 5))
-    oracle.assert_close(torch.export.export(layer, (z,)).module()(z), oracle.layer_output(layer, z))
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("plain", [False, True])
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_onnx_file_has_standard_operators_and_a_dynamic_batch(dynamo, plain, tmp_path):
-    model = nn.Sequential(
-        *(build(name, "last") for name in ("split group", "instance", "layer", "rms"))
-    ).eval()
-    dynamic = {"dynamic_shapes": ({0: BATCH},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
-    exported, path = cn.for_inference(model) if plain else model, tmp_path / "model.onnx"
-    example = sample("group", "last")[1]
-    torch.onnx.export(exported, (example,), path, input_names=["x"], dynamo=dynamo, **dynamic)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
-    x = sample("group", "last", batch=7)[1]
-    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
-    oracle.assert_close(torch.from_numpy(y), model(x), slack=4)
 
 
 @every_per_sample_layer

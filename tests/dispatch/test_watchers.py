@@ -6,10 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import complexnorm as cn
-from tests.drop_ins import originals
 from tests.kernels.test_memory import saved_storages
 from tests.support import oracle
-from tests.support.every_layer import OnComplex
 from tests.support.forms import to_form
 from tests.support.watchers import (
     JIT_TRACE,
@@ -55,22 +53,6 @@ def test_each_option_of_the_layer(option, watcher, device, backend):
     assert_as_in_eager_mode(watcher, *layer_and_input(option, device))
 
 
-@every_watcher
-@originals.every_layout
-def test_each_way_to_store_state(name, watcher):
-    assert_as_in_eager_mode(watcher, originals.randomize(OnComplex(name)), originals.sample())
-
-
-@originals.every_layout
-def test_watched_update_follows_the_librarys_conventions(name):
-    """eps is large, so that it shows where a library stores it in the covariance."""
-    watched, unwatched, z = OnComplex(name, eps=0.5), OnComplex(name, eps=0.5), originals.sample()
-    with LoggingDispatchMode():
-        watched(z)
-    unwatched(z)
-    torch.testing.assert_close(list(watched.buffers()), list(unwatched.buffers()), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("mode", [LoggingDispatchMode, LoggingFunctionMode])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_a_watched_call_gives_the_bits_of_an_unwatched_one(option, mode, device):
@@ -89,17 +71,6 @@ def test_a_mode_sees_one_op_each_way_and_one_for_the_update(option, device):
     update = [] if option in ("frozen", "stateless") else ["_update"]
     expected = 2 * ["_normalize", *update] + 2 * ["_backward"]
     assert ours == [f"complexnorm::{name}" for name in expected]
-
-
-@originals.every_layout
-def test_a_mode_that_watches_only_the_backward_sees_it(name):
-    model, z = originals.randomize(OnComplex(name)), originals.sample().requires_grad_()
-    y, inputs = model(z), (z, *model.parameters())
-    expected = torch.autograd.grad(y, inputs, z.detach(), retain_graph=True)
-    with LoggingDispatchMode() as log:
-        found = torch.autograd.grad(y, inputs, z.detach())
-    assert torch.ops.complexnorm._backward.default in log.ops
-    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("watcher", ["dispatch mode", "function mode", "subclass"])

@@ -3,11 +3,13 @@
 import copy
 import io
 
+import complextorch.nn
 import pytest
 import torch
 from torch import nn
 
 import complexnorm as cn
+from tests.support.state import assert_state_equal, snapshot
 from tests.support.watchers import LoggingDispatchMode
 
 from .originals import assert_matches, assert_same_function, call, is_converted, randomize, sample
@@ -214,3 +216,18 @@ def test_two_layer_norms_of_two_arguments_may_get_different_shapes():
         torch.testing.assert_close(
             cn.convert(copy.deepcopy(theirs))(*arguments), theirs(*arguments)
         )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "name"),
+    [
+        (complextorch.nn.LayerNorm(2), cn.ComplexLayerNorm(2), "complextorch_layer"),
+        (complextorch.nn.RMSNorm(5), cn.ComplexRMSNorm(5), "complextorch_rms"),
+        (complextorch.nn.GroupNorm(2, 4), cn.ComplexGroupNorm(2, 4), "complextorch_group"),
+    ],
+)
+def test_another_librarys_checkpoint_names_its_drop_in(theirs, ours, name):
+    state = snapshot(ours)
+    with pytest.raises(RuntimeError, match=name):
+        ours.load_state_dict(theirs.state_dict(), strict=False)
+    assert_state_equal(ours, state)

@@ -4,7 +4,6 @@ import copy
 import math
 import pickle
 
-import complextorch.nn
 import numpy as np
 import pytest
 import torch
@@ -180,21 +179,6 @@ def test_tools_for_batch_statistics_leave_these_layers_alone():
     cn.update_bn([sample("group")[0]], cn.convert_sync_batchnorm(model))
     assert list(map(type, cn.convert(model, strict=True))) == kinds
     assert_state_equal(model, state)
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours", "name"),
-    [
-        (complextorch.nn.LayerNorm(2), cn.ComplexLayerNorm(2), "complextorch_layer"),
-        (complextorch.nn.RMSNorm(5), cn.ComplexRMSNorm(5), "complextorch_rms"),
-        (complextorch.nn.GroupNorm(2, 4), cn.ComplexGroupNorm(2, 4), "complextorch_group"),
-    ],
-)
-def test_another_librarys_checkpoint_names_its_drop_in(theirs, ours, name):
-    state = snapshot(ours)
-    with pytest.raises(RuntimeError, match=name):
-        ours.load_state_dict(theirs.state_dict(), strict=False)
-    assert_state_equal(ours, state)
 
 
 def test_own_checkpoint_loads_even_if_its_shapes_could_be_another_librarys():

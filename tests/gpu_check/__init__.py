@@ -1,1 +1,0 @@
-"""The program behind `make check-gpu`, and its tests."""
