@@ -23,9 +23,10 @@ struct Cell {
   bool saves_statistics;
 };
 
-// The power of two at or below x, kept within [2^-126, 1].
+// A power of two within a factor of two of a / b, kept within [2^-126, 1].
 template <class T>
-CN_INLINE T frame_scale(const T& x) {
+CN_INLINE T frame_scale(const T& a, const T& b) {
+  T x = a * inverse_power_of_two_below(b);
   return power_of_two_below(select(x < T(1), at_least(x, T(0x1p-126)), T(1)));
 }
 
@@ -42,11 +43,13 @@ template <class Real, class T>
 CN_INLINE Centring<T> centring(const Vec2<T>& origin, const Mat2<T>& whitening) {
   // Each part's spread is the size of its row in the inverse of `whitening`.
   T det = magnitude(determinant(whitening));
-  Vec2<T> scale{frame_scale(det / (magnitude(whitening.yy) + magnitude(whitening.xy))),
-                frame_scale(det / (magnitude(whitening.yx) + magnitude(whitening.xx)))};
+  Vec2<T> scale{frame_scale(det, magnitude(whitening.yy) + magnitude(whitening.xy)),
+                frame_scale(det, magnitude(whitening.yx) + magnitude(whitening.xx))};
   Vec2<T> held{rounded_to<Real>(origin.re), rounded_to<Real>(origin.im)};
+  Mat2<T> unscale =
+      diagonal(inverse_power_of_two_below(scale.re), inverse_power_of_two_below(scale.im));
   return {{scale, {-held.re * scale.re, -held.im * scale.im}},
-          {whitening * diagonal(T(1) / scale.re, T(1) / scale.im), whitening * (held - origin)}};
+          {whitening * unscale, whitening * (held - origin)}};
 }
 
 template <class Channels, class T>

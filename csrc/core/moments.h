@@ -52,13 +52,15 @@ CN_INLINE Moments to_moments(const OffsetSums<double>& sums, const Vec2<double>&
 // float32 errs by a few units of 2^-24 in `sums`. M2 is what remains when the mean is taken out of
 // them, and its determinant what remains when the correlation is. If those steps cancel at most 8
 // bits, the whitening matrix is still more accurate than 16-bit output can show. float32 output
-// allows 2 bits. Sums that have overflowed fail the test.
+// allows 2 bits. Sums that have overflowed fail the test, and so do those of subnormal squares,
+// whose lost digits a float64 running covariance would show.
 CN_INLINE bool is_accurate_in_float32(const OffsetSums<double>& sums, const Moments& moments,
-                                      bool is_16_bit = true) {
-  const double least_remainder = is_16_bit ? 0x1p-8 : 0x1p-2;
+                                      bool is_16_bit) {
+  const double least_remainder = is_16_bit ? 0x1p-8 : 0x1p-2, least_sum = moments.count * 0x1p-110;
   const Sym2<double>&raw = sums.second, &m2 = moments.m2;
-  return raw.xx + raw.yy <= largest_finite(DType::kFloat64) && m2.xx >= least_remainder * raw.xx &&
-         m2.yy >= least_remainder * raw.yy &&
+  return raw.xx + raw.yy <= largest_finite(DType::kFloat64) &&
+         (raw.xx >= least_sum || raw.xx == 0) && (raw.yy >= least_sum || raw.yy == 0) &&
+         m2.xx >= least_remainder * raw.xx && m2.yy >= least_remainder * raw.yy &&
          m2.xx * m2.yy - m2.xy * m2.xy >= least_remainder * raw.xx * raw.yy;
 }
 

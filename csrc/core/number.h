@@ -21,6 +21,12 @@ CN_INLINE double power_of_two_below(double x) {
   return bit_cast<double>(bit_cast<uint64_t>(x) & 0x7ff0000000000000);
 }
 
+// 1 / power_of_two_below(x), without a division.
+CN_INLINE double inverse_power_of_two_below(double x) {
+  // The exponent's bits are inverted, which gives twice the inverse.
+  return bit_cast<double>(~bit_cast<uint64_t>(x) & 0x7ff0000000000000) * 0.5;
+}
+
 // The nearest value that a Real can hold.
 template <class Real>
 CN_INLINE double rounded_to(double x) {

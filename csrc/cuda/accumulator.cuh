@@ -25,25 +25,32 @@ CN_DEVICE AffineGradients in_float64(const AffineGradientsOf<T>& sums) {
   return {cast<double>(sums.weight), cast<double>(sums.bias)};
 }
 
-// Calls add(sums, place, samples) on each pack of a reader, and returns the total. The sums are in
-// T, and are flushed to float64 before rounding errors pile up. So float64, which most cards run at
-// 1/64 of the speed, is needed only once in kTermsPerFlush samples.
+// Calls add(sums, place, samples) on each pack of a reader, and adds the result to `total`. The
+// sums are in T, and are flushed to float64 before rounding errors pile up. So float64, which most
+// cards run at 1/64 of the speed, is needed only once in kTermsPerFlush samples.
 //
-// `flushed` is the thread's own cell of shared memory, which spares its registers.
+// `total` is the thread's own cell of shared memory, which spares its registers.
 template <class T, template <class> class Sums, class Reader, class Add>
-CN_DEVICE Sums<double> sum_packs(Reader& reader, Sums<double>& flushed, Add add) {
+CN_DEVICE void add_packs(Reader& reader, Sums<double>& total, Add add) {
   static_assert(kTermsPerFlush % Reader::kSamplesPerRound == 0);
   Sums<T> recent{};
-  int terms = 0;
-  flushed = {};
+  unsigned terms = 0;
   reader.for_each([&](const Place& place, const auto& samples) { add(recent, place, samples); },
                   [&] {
                     terms = (terms + Reader::kSamplesPerRound) % kTermsPerFlush;
                     if (std::is_same_v<T, double> || terms != 0) return;
-                    flushed = merge(flushed, in_float64(recent));
+                    total = merge(total, in_float64(recent));
                     recent = {};
                   });
-  return merge(flushed, in_float64(recent));
+  total = merge(total, in_float64(recent));
+}
+
+// The same from zero.
+template <class T, template <class> class Sums, class Reader, class Add>
+CN_DEVICE Sums<double> sum_packs(Reader& reader, Sums<double>& total, Add add) {
+  total = {};
+  add_packs<T>(reader, total, add);
+  return total;
 }
 
 }  // namespace complexnorm::cuda

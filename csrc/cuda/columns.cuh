@@ -36,6 +36,7 @@ class Columns {
 
   CN_DEVICE Cell<OneChannel> cell() const { return wave_.locate(batch(), channel()); }
   CN_DEVICE int64_t place() const { return wave_.place(batch(), channel()); }
+  CN_DEVICE int64_t first_channel() const { return (first_column_ + begin_) / inner(); }
   CN_DEVICE int width() const { return wave_.tiling.width; }
   CN_DEVICE bool reports() const { return int(threadIdx.x) < width() && slot() == column(); }
   CN_DEVICE int64_t sum_index() const {
@@ -43,7 +44,10 @@ class Columns {
   }
   // A thread whose column is outside the wave idles on the nearest one inside.
   CN_DEVICE int slot() const { return clamp(column(), begin_, end_ - 1); }
-  CN_DEVICE int pivot() const { return slot(); }
+
+  CN_DEVICE Vec2<typename F::Real> sample(const Operand<F>& x, int at) const {
+    return x.sample(unsigned(int64_t{rows_} * at >> 8), slot());
+  }
 
   CN_DEVICE Operand<F> operand(const View& view) const {
     return {view, batch() * view.batch_stride + first_row_ * view.outer_stride +
@@ -72,6 +76,13 @@ class Columns {
   }
 
   CN_DEVICE int64_t first_row() const { return first_row_; }
+  CN_DEVICE int rows() const { return rows_; }
+  CN_DEVICE Columns slice(int first, int count) const {
+    Columns part = *this;
+    part.first_row_ += first;
+    part.rows_ = count;
+    return part;
+  }
   CN_DEVICE unsigned row_of(const Place& place, int sample) const {
     return place.row - row_in_square() + sample;
   }

@@ -127,8 +127,10 @@ void run(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
 }
 
 void run(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
-  if (job.geometry.channels == 0) return add_up_shared_slope(job, stream);  // which is then zero
-  if (!try_as_rows(job, stream, scratch)) run_in_precision(job, stream, scratch);
+  // Without channels, a shared slope's gradient is still to be set to zero.
+  if (job.geometry.channels == 0 || try_as_rows(job, stream, scratch))
+    return add_up_shared_slope(job, stream);
+  run_in_precision(job, stream, scratch);
 }
 
 std::vector<int> architectures() {

@@ -24,6 +24,7 @@ template <class StoredType, bool kInterleaved>
 struct Format {
   using Stored = StoredType;
   using Real = decltype(widen(Stored{}));
+  static constexpr bool kIs16Bit = sizeof(Stored) == 2;
   static constexpr int kStep = kInterleaved ? 2 : 1;              // scalars from sample to sample
   static constexpr int kScalars = kVectorBytes / sizeof(Stored);  // in a vector
   static constexpr int kPack = kScalars / kStep;
@@ -38,9 +39,10 @@ struct Format {
   static CN_DEVICE Vec2<Real> decode(const Sample& sample) {
     if constexpr (std::is_same_v<Stored, BFloat16>) {  // one instruction fewer than by `widen`
       return {bit_cast<float>(sample << 16), bit_cast<float>(sample & 0xffff0000)};
+    } else if constexpr (std::is_same_v<Stored, Float16>) {
+      return {widen(Float16{uint16_t(sample)}), widen(Float16{uint16_t(sample >> 16)})};
     } else {
-      const auto parts = bit_cast<Vec2<Stored>>(sample);
-      return {widen(parts.re), widen(parts.im)};
+      return sample;
     }
   }
 

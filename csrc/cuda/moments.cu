@@ -8,7 +8,7 @@ template <class Order>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     moments_kernel(const Wave wave, const View input, Moments* sums) {
   const Order order(wave, blockIdx.x);
-  // In shared memory, as two passes over 16-bit columns leave no register for it.
+  // In shared memory, as two passes over columns leave no register for it.
   const int64_t& index = make_per_slot(order, [&] { return order.sum_index(); });
   const Moments total = reduce_moments(order, input);
   if (order.reports()) sums[index] = total;

@@ -31,22 +31,43 @@ CN_DEVICE void add_offsets(OffsetSums<T>& sums, const Place& place,
   }
 }
 
+// The mean of sixteen samples, so that taking out the block's mean cancels little. With eight, one
+// block of 32 columns in ten is summed again at a correlation of 0.6. As an offset from the first,
+// it is exact in a constant channel. Their distance is no round share of the block, or all would
+// lie on the edge of an image.
+template <class Order>
+CN_DEVICE Vec2<float> central_pivot(const Order& order, const Operand<typename Order::Format>& x) {
+  const Vec2<float> first = order.sample(x, 0);
+  Vec2<float> sum{};
+  CN_UNROLL
+  for (int i = 1; i < 16; ++i) sum = sum + (order.sample(x, 17 * i) - first);
+  return first + 0.0625f * sum;
+}
+
 // One pass over the block, with the arithmetic on samples in T. Valid in the threads that report.
 template <class T, class Order>
 CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Order::Format>& x,
                                   CountedSums (&per_thread)[kThreads]) {
   using F = typename Order::Format;
-  // The second pass over 16-bit data is rare, and would spill with as many loads as the first.
-  constexpr bool kIsSecondPass = sizeof(typename F::Stored) == 2 && std::is_same_v<T, double>;
-  std::conditional_t<kIsSecondPass, PackReader<Order, 1, 1, false>, PackReader<Order, 1>> reader(
-      order, x, {{x}});
+  // A second pass is rare, and would spill with as many loads of 16-bit data as the first.
+  constexpr bool kIsSecondPass = !std::is_same_v<T, typename F::Real>;
+  constexpr int kPacks = kIsSecondPass && F::kIs16Bit ? 1 : kPacksInFlight<F, 1>;
+  PackReader<Order, 1, kPacks, !kIsSecondPass && kGainsByWholeRounds<Order>> reader(order, x,
+                                                                                    {{x}});
   // No load moves across this. Otherwise nvcc may wait for the pivot between the reader's loads.
   __syncwarp();
-  const Vec2<T> pivot = cast<T>(x.sample_of_first_row(order.pivot()));
+  const Vec2<T>& pivot = share_per_slot(order, [&] {
+    if constexpr (std::is_same_v<T, float>) {
+      return central_pivot(order, x);
+    } else {
+      return cast<T>(order.sample(x, 0));
+    }
+  });
   unsigned count = 0;  // enough for a block of 2^40 samples
   const OffsetSums<double> offsets =
       sum_packs<T>(reader, per_thread[threadIdx.x].offsets,
                    [&](auto& sums, const Place& place, const auto& samples) {
+                     spare_registers<F>();
                      count += __popc(place.owned);
                      add_offsets<F>(sums, place, samples[0], pivot);
                    });
@@ -64,15 +85,17 @@ struct Attempt {
 // The result is valid in the threads that report. The whole block calls it.
 template <class Order>
 CN_DEVICE Moments reduce_moments(const Order& order, const View& input) {
+  using F = typename Order::Format;
   __shared__ CountedSums per_thread[kThreads];
   const auto x = order.operand(input);
-  if constexpr (sizeof(typename Order::Format::Stored) > 2) {
+  if constexpr (std::is_same_v<typename F::Real, double>) {
     return sum_offsets<double>(order, x, per_thread).moments;
   } else {
     const SummedBlock quick = sum_offsets<float>(order, x, per_thread);
     // In shared memory, so that it takes no registers from the second pass.
     const Attempt& first = make_per_slot(order, [&] {
-      return Attempt{quick.moments, is_accurate_in_float32(quick.offsets, quick.moments)};
+      return Attempt{quick.moments,
+                     is_accurate_in_float32(quick.offsets, quick.moments, F::kIs16Bit)};
     });
     if (!__syncthreads_or(order.reports() && !first.is_accurate)) return first.moments;
     const SummedBlock exact = sum_offsets<double>(order, x, per_thread);

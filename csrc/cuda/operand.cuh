@@ -25,8 +25,8 @@ struct Place {
   int start;
   Mask stored;  // the samples there that belong to the launch
   Mask owned;   // of the samples that the thread then works on, those that count
-  bool is_whole =
-      false;  // known to be whole and aligned in every tensor, so that nothing is tested
+  // Known to be aligned in every tensor, and whole unless `stored` is empty.
+  bool is_whole = false;
 };
 
 template <int kPack>
@@ -49,7 +49,7 @@ class Operand {
     CN_UNROLL
     for (int part = 0; part < F::kVectors; ++part) {
       const Stored* const first = address(part, place.row, place.start);
-      if (place.is_whole ? bool(view_) : is_whole_vector(first, readable(place)))
+      if (place.is_whole ? readable(place) != 0 : is_whole_vector(first, readable(place)))
         packed[part] = *reinterpret_cast<const uint4*>(first);
     }
     return packed;
@@ -77,8 +77,8 @@ class Operand {
     }
   }
 
-  CN_DEVICE Vec2<typename F::Real> sample_of_first_row(int sample) const {
-    return {widen(*address(0, 0, sample)), widen(*address(1, 0, sample))};
+  CN_DEVICE Vec2<typename F::Real> sample(unsigned row, int column) const {
+    return {widen(*address(0, row, column)), widen(*address(1, row, column))};
   }
 
   // Whether every row starts on a vector boundary, or the tensor is absent.

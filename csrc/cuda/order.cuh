@@ -2,15 +2,17 @@
 //
 // An Order, Planes or Columns, gives each thread packs of a single cell:
 //   cell(), place()         the thread's cell, and its index in the wave
+//   first_channel()         the lowest channel that any thread of the block has
 //   width()                 threads whose indices are equal modulo this share a partial sum
 //   reports(), sum_index()  whether the thread stores that sum, and where
 //   slot()                  which of the block's sums it is: a number below width()
-//   pivot()                 a sample of the block's first row, the same for all that share a sum
+//   sample(operand, at)     the cell's sample that lies at/256 of the way through the block
 //   operand(view)           the block's window on a tensor
 //   next(operand), done()   the thread's packs, on that operand's vector boundaries; then empty
 //   whole_steps()           how many of those are whole in every thread, if the tensors are aligned
 //   next_whole()            the next one, while that lasts
 //   row_of(place, i)        the row that sample i is from, counted from the block's first_row()
+//   rows(), slice(first, n) how many it has, and the same order on n of them
 //   warp_transpose(pack)    from the samples that a thread loads to those that it works on, or back
 #pragma once
 

@@ -22,6 +22,20 @@ struct OneChannelAs {
   }
 };
 
+// y = leak(affine(z), slope)
+template <class Real>
+struct ColumnParameters {
+  Affine<Real> affine;
+  Real slope;
+};
+
+template <class Real>
+CN_DEVICE ColumnParameters<Real> read_column(const Parameters& parameters, int64_t channel) {
+  const OneChannelAs<Real> c{channel};
+  return {{parameters.weight(c), parameters.bias(c)},
+          parameters.activated ? parameters.slope(c) : 1};
+}
+
 template <class Real>
 struct ParameterTable {
   struct alignas(16) Weight {
@@ -36,37 +50,40 @@ struct ParameterTable {
   static ParameterTable in_scratch(const RowTiling& tiling, const Parameters& parameters,
                                    cudaStream_t stream, ScratchGuard& scratch);
 
-  CN_DEVICE void fill(int index, int pack, const Parameters& parameters, int64_t channel) const {
-    const OneChannelAs<Real> c{channel};
-    if (weights) weights[position(index, pack)] = {parameters.weight(c)};
-    if (biases) biases[position(index, pack)] = {parameters.bias(c)};
+  // Neighbouring threads are a pack apart, so what a warp asks for at one time is stored together.
+  // The channels of one pack then lie at constant distances.
+  static CN_DEVICE unsigned position(unsigned pack_index, unsigned in_pack, unsigned pack) {
+    return (pack_index / kWarpSize * pack + in_pack) * kWarpSize + pack_index % kWarpSize;
   }
 
-  CN_DEVICE Affine<Real> at(int index, int pack) const {
-    return {weights ? weights[position(index, pack)].value : diagonal(Real(1), Real(1)),
-            biases ? biases[position(index, pack)].value : Vec2<Real>{}};
+  CN_DEVICE void fill(unsigned index, unsigned pack, const Parameters& parameters,
+                      int64_t channel) const {
+    const ColumnParameters<Real> column = read_column<Real>(parameters, channel);
+    const unsigned place = position(index / pack, index % pack, pack);
+    weights[place] = {column.affine.matrix};
+    biases[place] = {column.affine.offset};
+    if (slopes) slopes[place] = column.slope;
   }
 
-  // Neighbouring threads are a pack apart, so what they ask for at one time is stored together.
-  CN_DEVICE unsigned position(unsigned index, unsigned pack) const {
-    return index % pack * packs + index / pack;
+  CN_DEVICE Affine<Real> affine(int64_t place) const {
+    return {weights[place].value, biases[place].value};
   }
 
-  Weight* weights;  // null stands for none
+  Weight* weights;  // in scratch, null for a layer without parameters or an activation
   Bias* biases;
-  int packs;
+  Real* slopes;  // null without an activation
 };
 
 // Makes a table of `count` channels from `first` on, which start again after the last of all
 // `channels`. The whole block calls it, and may read the table after its next barrier.
-template <class Real>
+template <class Real, bool kMayBeActivated>
 CN_DEVICE ParameterTable<Real> stage(const Parameters& parameters, int64_t first, int count,
                                      int64_t channels, int pack) {
   using Table = ParameterTable<Real>;
   __shared__ typename Table::Weight weights[most_staged_channels(sizeof(Real))];
   __shared__ typename Table::Bias biases[most_staged_channels(sizeof(Real))];
-  const Table table{parameters.weights ? weights : nullptr, parameters.biases ? biases : nullptr,
-                    (count + pack - 1) / pack};
+  __shared__ Real slopes[most_staged_channels(sizeof(Real))];
+  const Table table{weights, biases, kMayBeActivated && parameters.activated ? slopes : nullptr};
   for (int index = threadIdx.x; index < count; index += kThreads) {
     table.fill(index, pack, parameters, first + index - (first + index < channels ? 0 : channels));
   }

@@ -40,11 +40,16 @@ class Planes {
 
   CN_DEVICE Cell<OneChannel> cell() const { return wave_.locate(batch(), channel()); }
   CN_DEVICE int64_t place() const { return batch_ * wave_.count + place_across_; }
+  CN_DEVICE int64_t first_channel() const { return channel(); }
   CN_DEVICE int width() const { return 1; }
   CN_DEVICE bool reports() const { return threadIdx.x == 0; }
   CN_DEVICE int64_t sum_index() const { return wave_.sum_index(place(), split_); }
   CN_DEVICE int slot() const { return 0; }
-  CN_DEVICE int pivot() const { return smaller(0, end_ - 1); }
+
+  // A block with nothing but a plane's spare pack ends before it starts, and takes the last sample.
+  CN_DEVICE Vec2<typename F::Real> sample(const Operand<F>& x, int at) const {
+    return x.sample(uint64_t{rows_} * at >> 8, smaller(int(int64_t{end_} * at >> 8), end_ - 1));
+  }
 
   CN_DEVICE Operand<F> operand(const View& view) const {
     return {view, batch() * view.batch_stride + first_row_ * view.outer_stride +
@@ -78,6 +83,13 @@ class Planes {
   }
 
   CN_DEVICE int64_t first_row() const { return first_row_; }
+  CN_DEVICE int rows() const { return int(rows_); }
+  CN_DEVICE Planes slice(int first, int count) const {
+    Planes part = *this;
+    part.first_row_ += first;
+    part.rows_ = count;
+    return part;
+  }
   CN_DEVICE unsigned row_of(const Place& place, int) const { return place.row; }
 
   // A thread works on the samples that it loads.

@@ -18,7 +18,8 @@ int RowTiling::longest_piece(int64_t columns, const Geometry& geometry) {
   return kThreads * held_samples(size_of(geometry.dtype)) - (columns % pack ? pack : 0);
 }
 
-RowTiling::RowTiling(const RowShape& shape, const Geometry& geometry)
+RowTiling::RowTiling(const RowShape& shape, const Geometry& geometry, const Parameters& parameters,
+                     std::initializer_list<View> views)
     : shape(shape),
       pack(pack_of(geometry)),
       piece(int(shape.columns())),
@@ -46,6 +47,14 @@ RowTiling::RowTiling(const RowShape& shape, const Geometry& geometry)
     if (block_rows == 1 || !(has_few_blocks || staged_channels > most_staged_channels(bytes)))
       break;
   }
+  const auto is_aligned = [&](const View& view) {
+    const auto im = geometry.interleaved ? 0 : uintptr_t(view.im);
+    return (uintptr_t(view.re) | im | view.outer_stride * bytes) % kVectorBytes == 0;
+  };
+  const bool is_whole = shape.groups == 1 && shape.inner == 1 && !parameters.activated &&
+                        columns % pack == 0 && std::all_of(views.begin(), views.end(), is_aligned);
+  if (is_whole && (stages || has_any(parameters)))
+    kind = stages ? RowKind::kWholeAndStaged : RowKind::kWhole;
 }
 
 }  // namespace complexnorm::cuda

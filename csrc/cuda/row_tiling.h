@@ -10,7 +10,9 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
+#include "core/jobs.h"
 #include "core/pointwise.h"
 #include "core/view.h"
 #include "cuda/tiling.h"
@@ -43,9 +45,18 @@ struct RowShape {
   CN_INLINE int64_t columns() const { return members * inner; }
 };
 
+inline bool has_any(const Parameters& parameters) {
+  return parameters.weights || parameters.biases || parameters.activated;
+}
+
+// Most layer norms have rows of whole packs, on vector boundaries in every tensor. They get shorter
+// kernels, which give the same bits, and which know where the table of parameters lies.
+enum class RowKind { kAny, kWholeAndStaged, kWhole };
+
 struct RowTiling {
   // Of the geometry, only the format counts.
-  RowTiling(const RowShape& shape, const Geometry& geometry);
+  RowTiling(const RowShape& shape, const Geometry& geometry, const Parameters& parameters,
+            std::initializer_list<View> views);
 
   static int longest_piece(int64_t columns, const Geometry& geometry);
 
@@ -56,6 +67,7 @@ struct RowTiling {
   int block_rows;
   int staged_channels;  // those of a block's rows, or 0 if shared memory cannot hold them
   unsigned reciprocal;  // 2^31 / inner, rounded up
+  RowKind kind = RowKind::kAny;
 };
 
 // The rows that one round of launches works on: all of them, unless scratch is limited.

@@ -24,17 +24,16 @@ template <class Real>
 ParameterTable<Real> ParameterTable<Real>::in_scratch(const RowTiling& tiling,
                                                       const Parameters& parameters,
                                                       cudaStream_t stream, ScratchGuard& scratch) {
-  if (tiling.staged_channels > 0) return {};
-  const int channels = int(tiling.shape.channels()), packs = int(ceil_div(channels, tiling.pack));
-  const int64_t weights = parameters.weights ? packs * tiling.pack : 0,
-                biases = parameters.biases ? packs * tiling.pack : 0;
-  char* const memory = scratch.take<char>(weights * sizeof(Weight) + biases * sizeof(Bias));
+  if (tiling.staged_channels > 0 || !has_any(parameters)) return {};
+  const int channels = int(tiling.shape.channels()), tile = kWarpSize * tiling.pack;
+  const int64_t places = ceil_div(channels, tile) * tile;
+  const int64_t bytes = sizeof(Weight) + sizeof(Bias) + (parameters.activated ? sizeof(Real) : 0);
+  auto* const weights = reinterpret_cast<Weight*>(scratch.take<char>(places * bytes));
+  auto* const biases = reinterpret_cast<Bias*>(weights + places);
   const ParameterTable table{
-      weights ? reinterpret_cast<Weight*>(memory) : nullptr,
-      biases ? reinterpret_cast<Bias*>(memory + weights * sizeof(Weight)) : nullptr, packs};
-  if (memory)
-    launch(parameter_table_kernel<Real>, ceil_div(channels, kThreads), stream, parameters, table,
-           channels, tiling.pack);
+      weights, biases, parameters.activated ? reinterpret_cast<Real*>(biases + places) : nullptr};
+  launch(parameter_table_kernel<Real>, ceil_div(channels, kThreads), stream, parameters, table,
+         channels, tiling.pack);
   return table;
 }
 
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     if constexpr (std::is_same_v<Job, RowForwardJob>) {
       maps[place] = cast<Real>(finish_forward<Real>(job, OneChannel{first + place}, total));
     } else {
-      maps[place] = cast<Real>(finish_backward<Real>(job, OneChannel{first + place}, total));
+      maps[place] = finish_white_backward<Real>(job, OneChannel{first + place}, total);
     }
   });
 }
@@ -89,7 +88,7 @@ class RowWaves {
 template <class Real>
 void run_rows(const RowForwardJob& job, const RowShape& shape, cudaStream_t stream,
               ScratchGuard& scratch) {
-  const RowTiling tiling(shape, job.geometry);
+  const RowTiling tiling(shape, job.geometry, job.parameters, {job.input, job.output});
   const auto table = ParameterTable<Real>::in_scratch(tiling, job.parameters, stream, scratch);
   const RowWaves<Real, Moments, Centring<Real>> waves(tiling, /*reduces=*/true, scratch);
   waves.run(job, table, scratch.take<char>(waves.scratch_bytes()), stream);
@@ -98,18 +97,19 @@ void run_rows(const RowForwardJob& job, const RowShape& shape, cudaStream_t stre
 template <class Real>
 void run_rows(RowBackwardJob job, const RowShape& shape, cudaStream_t stream,
               ScratchGuard& scratch) {
-  job.parameters.biases = {};
-  if (!job.grad_input) job.parameters.weights = {};
-  const RowTiling tiling(shape, job.geometry);
-  const auto table = ParameterTable<Real>::in_scratch(tiling, job.parameters, stream, scratch);
-  const RowWaves<Real, AffineGradients, RowBackwardMap<Real>> waves(tiling, bool(job.grad_input),
-                                                                    scratch);
+  if (!job.parameters.activated) job.parameters.biases = {};
+  const RowTiling tiling(shape, job.geometry, job.parameters,
+                         {job.grad_output, job.input, job.grad_input});
+  const auto table = ParameterTable<Real>::in_scratch(
+      tiling, job.grad_input ? job.parameters : Parameters{}, stream, scratch);
+  const RowWaves<Real, AffineGradients, WhiteBackwardMap<Real>> waves(tiling, bool(job.grad_input),
+                                                                      scratch);
 
   const Tiling by_channels({shape.entries, shape.channels(), shape.inner, job.geometry.dtype,
                             job.geometry.interleaved, false},
                            /*has_row_statistics=*/true);
   const bool has_sums = job.gradients && by_channels.sums_per_cell > 1;
-  const int64_t cell_bytes = has_sums ? by_channels.sums_per_cell * sizeof(AffineGradients) : 0;
+  const int64_t cell_bytes = has_sums ? by_channels.sums_per_cell * sizeof(ColumnSums<double>) : 0;
   const CellRange largest =
       largest_wave(by_channels.geometry, cell_bytes, kMostCellsPerWave, scratch);
 
@@ -120,7 +120,7 @@ void run_rows(RowBackwardJob job, const RowShape& shape, cudaStream_t stream,
   if (!job.gradients) return;
   for_each_wave(by_channels.geometry, largest, [&](const CellRange& cells) {
     reduce_parameter_gradients<Real>(make_wave(by_channels, cells), shape, job,
-                                     static_cast<AffineGradients*>(memory), stream);
+                                     static_cast<ColumnSums<double>*>(memory), stream);
   });
 }
 
@@ -163,13 +163,13 @@ void run(const RowBackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) 
 
 bool try_as_rows(const ForwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
   RowForwardJob rows = as_rows(job);
-  return may_run_as_rows(job) && !job.parameters.activated &&
+  return may_run_as_rows(job) &&
          try_groups(job.geometry, rows, {&rows.input, &rows.output}, stream, scratch);
 }
 
 bool try_as_rows(const BackwardJob& job, cudaStream_t stream, ScratchGuard& scratch) {
   RowBackwardJob rows = as_rows(job);
-  return may_run_as_rows(job) && !job.parameters.activated &&
+  return may_run_as_rows(job) &&
          try_groups(job.geometry, rows, {&rows.grad_output, &rows.input, &rows.grad_input}, stream,
                     scratch);
 }

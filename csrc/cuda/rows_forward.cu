@@ -6,65 +6,81 @@
 
 namespace complexnorm::cuda {
 
+struct SampleSum {
+  Vec2<float> value;
+};
+
+CN_DEVICE SampleSum merge(const SampleSum& a, const SampleSum& b) { return {a.value + b.value}; }
+
+// Near enough to the row's mean that taking out the rest cancels nothing.
+template <class Rows, class Held, class F = typename Rows::Format>
+CN_DEVICE Vec2<float> rough_mean(const Rows& rows, const Held& held) {
+  SampleSum sum{};
+  held.for_each([&](const Place&, const auto& samples) {
+    CN_UNROLL
+    for (int i = 0; i < F::kPack; ++i) sum.value = sum.value + F::decode(samples[0][i]);
+  });
+  return (1.f / float(rows.length())) * rows.merge_for_all(sum).value;
+}
+
 // With the arithmetic on samples in T. Valid in the threads that report.
-template <class T, class F>
-CN_DEVICE SummedBlock sum_offsets(const Rows<F>& rows, const HeldPacks<F, 1>& held,
-                                  const Vec2<typename F::Real>& pivot,
-                                  const Vec2<typename F::Real>* pivots) {
+template <class T, class Rows, class Held>
+CN_DEVICE SummedBlock sum_offsets(const Rows& rows, const Held& held, const Vec2<T>& pivot) {
+  __shared__ Vec2<T> pivots[kMostBlockRows];
+  if (rows.leads_row()) pivots[rows.slot()] = pivot;
   OffsetSums<T> sums{};
   held.for_each([&](const Place& place, const auto& samples) {
-    add_offsets<F>(sums, place, samples[0], cast<T>(pivot));
+    add_offsets<typename Rows::Format>(sums, place, samples[0], pivot);
   });
-  const OffsetSums<double> total = rows.merge_along_rows(in_float64(sums));
+  const OffsetSums<double> total = rows.merge_along_rows(sums);
   if (!rows.reports()) return {};
   return {total, to_moments(total, cast<double>(pivots[threadIdx.x]), rows.length())};
 }
 
-// As for cells, 16-bit data is summed in float64 only where float32 is not accurate enough.
-template <class F>
-CN_DEVICE Moments reduce_moments(const Rows<F>& rows, const HeldPacks<F, 1>& held,
-                                 const Vec2<typename F::Real>& pivot) {
-  __shared__ Vec2<typename F::Real> pivots[kMostBlockRows];
-  if (rows.leads_row()) pivots[rows.slot()] = pivot;
-  if constexpr (sizeof(typename F::Stored) > 2) {
-    return sum_offsets<double>(rows, held, pivot, pivots).moments;
+// As for cells, narrower data is summed in float64 only where float32 is not accurate enough.
+template <class Rows, class Held, class F>
+CN_DEVICE Moments reduce_moments(const Rows& rows, const Held& held, const Operand<F>& x) {
+  const auto exact = [&] { return sum_offsets(rows, held, cast<double>(x.sample(0, 0))).moments; };
+  if constexpr (std::is_same_v<typename F::Real, double>) {
+    return exact();
   } else {
-    const SummedBlock quick = sum_offsets<float>(rows, held, pivot, pivots);
-    const bool fails = rows.reports() && !is_accurate_in_float32(quick.offsets, quick.moments);
+    const SummedBlock quick = sum_offsets(rows, held, rough_mean(rows, held));
+    const bool fails =
+        rows.reports() && !is_accurate_in_float32(quick.offsets, quick.moments, F::kIs16Bit);
     if (!__syncthreads_or(fails)) return quick.moments;
-    const SummedBlock exact = sum_offsets<double>(rows, held, pivot, pivots);
-    if (fails) return exact.moments;
+    const Moments again = exact();
+    if (fails) return again;
     return quick.moments;
   }
 }
 
-template <class F, class Real = typename F::Real>
+template <class Rows, class Real = typename Rows::Real>
 __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
     rows_forward_kernel(const RowWave wave, const RowForwardJob job,
                         const ParameterTable<Real> table,
                         const Pieces<Moments, Centring<Real>> pieces) {
-  const Rows<F> rows(wave, blockIdx.x);
+  using F = typename Rows::Format;
+  const Rows rows(wave, blockIdx.x);
   const Operand<F> x = rows.operand(job.input), y = rows.operand(job.output);
-  HeldPacks<F, 1> held(rows.packs(y), {{x}});
-  // No load moves across this. Otherwise nvcc may wait for the pivot between the samples' loads.
-  __syncwarp();
-  const Vec2<Real> pivot = x.sample_of_first_row(0);
+  typename Rows::template Held<1> held(rows.packs(y), {{x}});
   const auto parameters = rows.parameters(job.parameters, table);
   held.load_scalars();
 
-  const Moments total = pieces.maps ? Moments{} : reduce_moments(rows, held, pivot);
+  const Moments total = pieces.maps ? Moments{} : reduce_moments(rows, held, x);
   if (pieces.sums) {
     if (rows.reports()) pieces.sums[rows.sum_index()] = total;
     return;
   }
-  const Centring<Real>& row = rows.share([&] {
+  const Centring<Real> row = rows.share([&] {
     if (pieces.maps) return pieces.maps[rows.place()];
     return cast<Real>(finish_forward<Real>(job, rows.row(), total));
   })[rows.slot()];
   held.for_each([&](const Place& place, const auto& samples) {
     y.store(place, F::pack(encode_each<F>([&](int i) {
-              return evaluate(parameters.at(place.start + i),
-                              whiten(row, F::decode(samples[0][i])));
+              const ColumnParameters<Real> column = parameters.at(place, i);
+              const Vec2<Real> result =
+                  evaluate(column.affine, whiten(row, F::decode(samples[0][i])));
+              return parameters.is_activated() ? leak(result, column.slope) : result;
             })));
   });
 }
@@ -72,8 +88,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksWithAlgebra)
 template <class Real>
 void walk(const RowWave& wave, const RowForwardJob& job, const ParameterTable<Real>& table,
           const Pieces<Moments, Centring<Real>>& pieces, cudaStream_t stream) {
-  with_format<Real>(job.geometry, [&](auto format) {
-    launch(rows_forward_kernel<decltype(format)>, wave.blocks(), stream, wave, job, table, pieces);
+  with_rows<Real>(wave, job.geometry, [&](auto rows) {
+    launch(rows_forward_kernel<typename decltype(rows)::Type>, wave.blocks(), stream, wave, job,
+           table, pieces);
   });
 }
 

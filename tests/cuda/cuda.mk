@@ -45,13 +45,16 @@ cuda-short: build emulator
 	$(call check_binary,9.0)
 	@echo The tests of check-gpu need no other packages than it asks for:
 	@$(CUDA_RUN) -m pytest --collect-only -q --on-device=cpu $(GPU_TESTS) | tail -n 3
-	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) tests/cuda/test_streams.py \
-		tests/cuda/test_emulator.py tests/cuda/test_traffic.py \
+	$(call IN_PARALLEL,$(CUDA_RUN)) --on-device=cpu tests/cuda/test_streams.py
+	$(ON_EMULATOR) $(ARGS) $(SHORT_KERNEL_TESTS) \
+		tests/cuda/test_check.py tests/cuda/test_emulator.py tests/cuda/test_traffic.py \
 		tests/cuda/test_per_sample_traffic.py tests/cuda/test_mutations.py
 
 cuda-full: build emulator
+	$(call check_binary,7.5)
 	$(call check_binary,8.0)
 	$(call check_binary,8.9)
+	$(call check_binary,12.0)
 	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
 
 cuda-slow: emulator

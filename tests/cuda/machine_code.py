@@ -74,7 +74,8 @@ def kernels(binary, architecture):
 
 
 def _shorten(name):
-    return re.sub(r"^void |complexnorm::(cuda::)?|\(.*", "", name)
+    short = re.sub(r"^void |complexnorm::(cuda::)?", "", name)
+    return re.sub(r"\((?!RowKind).*", "", short)
 
 
 def _instructions(body):

@@ -11,7 +11,7 @@ from complexnorm import ops
 from complexnorm._backends import ops as kernels
 from tests.kernels.test_layouts import check_against_oracle
 from tests.support import binding, oracle
-from tests.support.forms import map_parts, parts_of, to_complex, to_form
+from tests.support.forms import channels_last, map_parts, parts_of, to_complex, to_form
 from tests.support.per_sample import Norm
 
 from .formats import every_format, prepare_step, sample
@@ -47,19 +47,22 @@ def test_every_format_in_every_tiling(name, form, dtype, device):
 
 
 # A block holds 1 to 128 rows, or a piece of one, of up to 4096 samples (1536 in float64). It keeps
-# the parameters of up to 1024 channels (256) in shared memory. Groups that it can hold run as rows,
-# unless they have an activation.
+# the parameters of up to 1024 channels (256) in shared memory. Groups that it can hold run as rows.
 PER_SAMPLE = {
-    "odd instances in one launch": Norm((3, 2, 67), 2, slope=0.25),
-    "odd groups": Norm((3, 6, 37), 2, slope=0.25),
-    "odd groups in columns": Norm((3, 35, 3), 5, slope=0.25),
-    "many entries for each channel": Norm((131, 6, 4), 2, slope=0.25),
+    "odd instances in one launch": Norm((3, 2, 4099), 2, slope=0.25),
+    "odd groups": Norm((3, 6, 1371), 2, slope=0.25),
+    "odd groups, channels last": Norm((3, 35, 3), 5, slope=0.25),
+    "many entries, channels last": Norm((131, 6, 4), 2, slope=0.25),
+    "odd groups as rows, with an activation": Norm((3, 6, 37), 2, slope=0.25),
+    "many entries of activated rows": Norm((600, 6, 4), 2, slope=0.25),
+    "slices of planes": Norm((600, 2, 16), 1, slope=0.25),
+    "more groups than a slice has room for": Norm((70, 111), 37, statistic="circular", slope=0.25),
     "one wide group": Norm((2, 600, 17), 1),
     "split groups": Norm((2, 2, 33001), 1),
     "odd groups as rows": Norm((5, 6, 37), 3),
     "groups of tokens": Norm((301, 24), 3),
     "blocks that start at any group": Norm((111, 56, 2), 7),
-    "groups with their parameters in scratch": Norm((2, 2060), 2),
+    "groups with their parameters in scratch": Norm((2, 2060), 2, slope=0.25),
     "odd short rows": Norm((67, 13)),
     "several rows for each warp": Norm((2101, 32)),
     "odd rows": Norm((11, 301)),
@@ -75,28 +78,37 @@ PER_SAMPLE = {
     [pytest.param(n, marks=[pytest.mark.sanitized] if "odd" in n else []) for n in PER_SAMPLE],
 )
 def test_per_sample_norms_in_every_format_and_tiling(name, form, dtype, device):
-    PER_SAMPLE[name].check_sample(device, form, dtype)
+    arrange = channels_last if "channels last" in name else None
+    PER_SAMPLE[name].check_sample(device, form, dtype, arrange)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("length", [32, 4104])
-def test_a_row_that_needs_float64_gets_it_and_does_not_change_its_neighbours(length, device):
+def test_a_row_that_needs_float64_gets_it_and_does_not_change_its_neighbours(length, dtype, device):
     norm = Norm((8, length))
     z = oracle.sample(norm.shape, device)
-    plain = norm.ours(to_form(z, "last", torch.float16), "last")
-    z[4] = z[4].real * (100 + 70j)
-    x = to_form(z, "last", torch.float16)
-    y = norm.ours(x, "last")
-    oracle.assert_close(to_complex(y, "last"), norm.exact(to_complex(x, "last")), torch.float16)
+    plain = norm.ours(to_form(z, "last", dtype), "last")
+    z[4] = z[4].real * (100 + 70j) + 0.1 * z[5]
+    x = to_form(z, "last", dtype)
+    y, expected = norm.ours(x, "last"), norm.exact(to_complex(x, "last"))
+    # Whitening magnifies the rounding of float32 products by the ratio of the row's two spreads.
+    oracle.assert_close(to_complex(y, "last"), expected, dtype, 1 if dtype.itemsize == 2 else 100)
     assert torch.equal(y[:4], plain[:4])
 
 
 @pytest.mark.parametrize(
-    "norm",
-    [Norm((5, 8200)), Norm((2101, 70)), Norm((2101, 24), 3), Norm((131, 6, 4), 2, slope=0.25)],
-    ids=str,
+    ("norm", "arrange"),
+    [
+        (Norm((5, 8200)), torch.clone),
+        (Norm((2101, 70)), torch.clone),
+        (Norm((2101, 24), 3), torch.clone),
+        (Norm((2101, 6, 4), 2, slope=0.25), torch.clone),
+        (Norm((131, 6, 4), 2, slope=0.25), channels_last),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_waves_of_rows_or_entries_give_the_same_bits(norm, device, on_cuda_kernels):
-    x, g = (norm.sample(device, seed=seed) for seed in (0, 1))
+def test_waves_of_rows_or_entries_give_the_same_bits(norm, arrange, device, on_cuda_kernels):
+    x, g = (arrange(norm.sample(device, seed=seed)) for seed in (0, 1))
     parameters = norm.parameters(device)
     cn.scratch.reset_peak()
     expected = norm.step(x, g, "complex", parameters)
@@ -113,6 +125,17 @@ def test_waves_of_rows_or_entries_give_the_same_bits(norm, device, on_cuda_kerne
 def shifted(tensor, scalars):
     memory = tensor.new_empty(tensor.numel() + scalars)
     return memory[scalars:].view(tensor.shape).copy_(tensor)
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(70, 32), (9, 1536), (2, 8200)], ids=str)
+def test_whole_rows_give_the_bits_of_misaligned_ones(shape, form, dtype, device):
+    norm = Norm(shape)
+    x, parameters = norm.sample(device, form, dtype), norm.parameters(device)
+    moved = map_parts(lambda part: shifted(part, 2 if form == "last" else 1), x)
+    found = norm.ours(moved, form, *parameters), norm.step(x, moved, form, parameters)
+    expected = norm.ours(x, form, *parameters), norm.step(x, x, form, parameters)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def check_raw_step(x, g, form, dtype):

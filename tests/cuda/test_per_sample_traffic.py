@@ -13,7 +13,7 @@ from .test_traffic import MULTIPROCESSORS, tensor_sizes
 
 ROWS = [(8, 65536), (64, 65536), (48, 8192), (1024, 1536), (4096, 512), (64842, 32)]
 LONGEST_HELD_ROW = 4096
-SECTOR_BYTES, STATISTICS_BYTES, SUM_BYTES, THREADS = 32, 40, 48, 256
+SECTOR_BYTES, STATISTICS_BYTES, SUM_BYTES, THREADS = 32, 40, 56, 256
 
 every_width = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -75,6 +75,13 @@ def test_a_few_long_rows_are_shared_among_many_blocks(dtype):
     assert all(launch.blocks >= 256 for launch in passes_of(launches))
 
 
+@pytest.mark.parametrize(("length", "kind"), [(512, 1), (1536, 2), (8192, 2), (511, 0)])
+def test_whole_rows_get_the_shorter_kernels(length, kind):
+    launches = launches_in_a_step(Norm((8, length)))
+    for launch in named("rows_forward", launches) + named("rows_backward", launches):
+        assert f"RowKind){kind}" in launch.kernel
+
+
 def test_a_layer_norm_of_usual_width_takes_four_launches():
     assert list(map(name_of, launches_in_a_step(Norm((4096, 512))))) == [
         *("rows_forward", "rows_backward", "rows_parameters", "finish_parameters")
@@ -95,7 +102,14 @@ def test_large_groups_make_the_passes_of_batch_norm_in_seven_launches(norm):
 @every_width
 @pytest.mark.parametrize(
     "norm",
-    [Norm((32, 128, 4, 4), 8), Norm((64, 32, 4, 4), 32), Norm((2048, 512), 8), Norm((4096, 8), 1)],
+    [
+        Norm((32, 128, 4, 4), 8),
+        Norm((64, 32, 4, 4), 32),
+        Norm((2048, 512), 8),
+        Norm((4096, 8), 1),
+        Norm((1024, 256), 32, slope=0.0),
+        Norm((64, 256, 2, 2), 32, slope=0.25),
+    ],
     ids=str,
 )
 def test_small_groups_take_four_launches_in_which_most_threads_load(norm, dtype):

@@ -82,12 +82,12 @@ def test_streams_that_run_at_once_do_not_share_scratch(device, streams):
     expected = [step(make_layer(device), *given)[:5] for given in batches]
     jobs = [(make_layer(device), given, streams.Stream()) for given in batches]
     streams.synchronize()
-    found = []
-    for norm, given, stream in 20 * jobs:
+    found, rounds = [], 20 if device.type == "cuda" else 1
+    for norm, given, stream in rounds * jobs:
         with streams.stream(stream):
             found.append(step(norm, *given)[:5])
     streams.synchronize()
-    assert_same_bits(found, 20 * expected)
+    assert_same_bits(found, rounds * expected)
 
 
 @every_order

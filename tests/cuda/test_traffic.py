@@ -11,7 +11,7 @@ import torch
 import complexnorm as cn
 from complexnorm._backends import loader
 from tests.support import binding, mod_relu, oracle
-from tests.support.forms import as_leaf, map_parts, parts_of, to_form
+from tests.support.forms import as_leaf, channels_last, map_parts, parts_of, to_form
 from tests.support.per_sample import Norm
 
 from . import test_paths
@@ -77,7 +77,8 @@ def test_samples_move_in_whole_vectors_even_in_odd_planes(name, form, dtype):
     forward, backward = launches_each_way(SHAPES[name], "cpu", form, dtype, training=True)
     passes = [launch for launch in forward + backward if "Format<" in launch.kernel]
     for launch, (reads, writes) in zip(passes, [(1, 0), (1, 1), (2, 0), (2, 1)], strict=True):
-        assert launch.vector_read >= 0.999 * reads * size
+        # What the moments have read for their pivots counts as scalars.
+        assert launch.vector_read >= (0.94 if "moments" in launch.kernel else 0.999) * reads * size
         assert launch.vector_written >= 0.999 * writes * size
 
 
@@ -106,7 +107,7 @@ def test_layers_of_middle_size_get_smaller_blocks(shape, form, dtype, per_multip
 
 
 @pytest.mark.parametrize("form", ["last", "pair"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_only_blocks_that_float32_cannot_serve_are_read_again(form, dtype):
     shape = (2, 4, 2048)
     z = oracle.sample(shape)
@@ -114,6 +115,17 @@ def test_only_blocks_that_float32_cannot_serve_are_read_again(form, dtype):
         z[:, :hard_channels] = z[:, :hard_channels].real * (1 + 1j)
         _, launches = launches_of(partial(binding.moments, to_form(z, form, dtype), form))
         assert tensor_sizes(launches, shape, dtype) == pytest.approx(1 + hard_channels / 4, 0.02)
+
+
+@pytest.mark.parametrize("order", [torch.clone, channels_last])
+def test_ordinary_float32_data_is_read_once_by_the_moments(order):
+    """Images with a mean, a bright first row, unequal parts and correlations of up to 0.5."""
+    re, noise = torch.randn(2, *(shape := (4, 32, 64, 64)))
+    re[:, :, 0] += 10
+    correlation = torch.linspace(-0.4, 0.4, 32)[:, None, None]
+    z = order(torch.complex(re + 100, 5 * (correlation * re + noise)))
+    _, (moments, _) = launches_of(lambda: binding.moments(z))
+    assert moments.vector_read / (8 * math.prod(shape)) == pytest.approx(1, abs=0.05)
 
 
 @every_format
@@ -195,7 +207,8 @@ def last_launch_of_each_kernel(scalars):
         )
         Norm((2101, 32)).check_sample("cpu")
         for form, dtype in FORMATS:
-            Norm((2, 4, 20), 2, slope=0.25).check_sample("cpu", form, dtype)
+            Norm((2, 4, 20), 2, slope=0.25).check_sample("cpu", form, dtype, channels_last)
+            Norm((300, 31)).check_sample("cpu", form, dtype)
             for norm in Norm((300, 32)), Norm((2, 8192)), Norm((2, 4, 32), 2), Norm((2, 16), 2):
                 x = norm.sample("cpu", form, dtype)
                 x = map_parts(partial(test_paths.shifted, scalars=scalars), x)
@@ -220,7 +233,8 @@ def last_launch_of_each_kernel(scalars):
 def test_every_kernel_is_reached_and_each_pass_both_by_vectors_and_by_scalars():
     all_aligned, all_misaligned = map(last_launch_of_each_kernel, (0, 1))
     assert set(all_aligned) == compiled_kernels()
-    for kernel in (name for name in all_aligned if "Format<" in name):
+    only_aligned = {name for name in all_aligned if re.search(r"RowKind\)[12]", name)}
+    for kernel in (name for name in set(all_aligned) - only_aligned if "Format<" in name):
         aligned, misaligned = all_aligned[kernel], all_misaligned[kernel]
         assert aligned.vector_read > misaligned.vector_read, kernel
         assert aligned.scalar_read < misaligned.scalar_read, kernel

@@ -40,6 +40,7 @@ install-newest-torch: oldest-torch newest-torch
 	PYTHONPATH=$(CURDIR)/build/from-wheel \
 		$(call IN_PARALLEL,build/torch-$(NEWEST_TORCH)/bin/python) --dist loadfile $(ARGS)
 
-# The tests of `test` on the oldest torch. Only the fast path is built for it, at first use.
+# The tests of `test` and `check-gpu` on the oldest torch. Only the fast path is built for it.
 install-oldest-torch: build oldest-torch
 	$(call IN_PARALLEL,build/torch-$(OLDEST_TORCH)/bin/python) -m "not integration and not slow" $(ARGS)
+	$(call IN_PARALLEL,build/torch-$(OLDEST_TORCH)/bin/python) -m integration $(ARGS) $(GPU_TESTS)

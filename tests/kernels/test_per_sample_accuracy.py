@@ -73,6 +73,16 @@ def test_hard_case_is_within_bounds(name, device, isa):
             check_step(x, g, arrangement, device, form)
 
 
+@pytest.mark.parametrize("length", [8, 32, 600])
+def test_short_sets_around_the_limit_of_float32_moments_are_within_bounds(length, device, isa):
+    for correlation in torch.linspace(0.6, 0.95, 24).reshape(6, 4, 1):
+        re, noise = torch.randn(2, 1, 4, length)
+        x = torch.complex(re, correlation * re + (1 - correlation**2).sqrt() * noise) + 30
+        for arrangement in ARRANGEMENTS:
+            for g in gradients_for(x):
+                check_step(x, g, arrangement, device)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_reference_is_within_bounds(name, device, reference):
     for arrangement in ("instance", "group, columns", "rows"):

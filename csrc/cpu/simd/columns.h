@@ -141,7 +141,7 @@ struct Columns {
       sum_in_float32(block, x, pivots, quick);
       for_each_column(block, [&](int pack, int lane, int64_t) {
         const OffsetSums<double> sums = get_lane<double>(quick[pack], lane);
-        keeps_quick[pack][lane] = is_accurate_in_float32(sums, moments_in(sums, pack, lane));
+        keeps_quick[pack][lane] = is_accurate_in_float32(sums, moments_in(sums, pack, lane), true);
         needs_exact[pack] |= !keeps_quick[pack][lane];
       });
     }

@@ -105,6 +105,12 @@ CN_INLINE Lanes<Isa, double> power_of_two_below(Lanes<Isa, double> x) {
   return keep_bits(x, 0x7ff0000000000000);
 }
 
+template <class Isa>
+CN_INLINE Lanes<Isa, double> inverse_power_of_two_below(Lanes<Isa, double> x) {
+  using Lanes = Lanes<Isa, double>;
+  return Lanes{typename Lanes::Native(~typename Lanes::Mask(x.v) & 0x7ff0000000000000)} * 0.5;
+}
+
 template <class Real, class Isa>
 CN_INLINE Lanes<Isa, double> rounded_to(Lanes<Isa, double> x) {
   if constexpr (std::is_same_v<Real, double>) {

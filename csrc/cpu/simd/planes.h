@@ -101,12 +101,7 @@ struct Planes {
               accumulate(recent, x.load_padded(row, column, count, pivot) - pivot);
             });
         const Moments moments = to_moments(sums, cast<double>(centre), count);
-        // Subnormal squares have lost digits that a float64 running covariance would show.
-        const auto is_normal = [&](double sum) { return sum == 0 || sum >= count * 0x1p-110; };
-        if (is_accurate_in_float32(sums, moments, Operand::kIs16Bit) && is_normal(sums.second.xx) &&
-            is_normal(sums.second.yy)) {
-          return moments;
-        }
+        if (is_accurate_in_float32(sums, moments, Operand::kIs16Bit)) return moments;
       }
     }
     Vec2<V> padding = broadcast<V>(front);  // which adds nothing to the sums
