@@ -31,17 +31,26 @@ CN_DEVICE void add_offsets(OffsetSums<T>& sums, const Place& place,
   }
 }
 
+struct SampleSum {
+  Vec2<float> value;
+};
+
+CN_DEVICE SampleSum merge(const SampleSum& a, const SampleSum& b) { return {a.value + b.value}; }
+
 // The mean of sixteen samples, so that taking out the block's mean cancels little. With eight, one
 // block of 32 columns in ten is summed again at a correlation of 0.6. As an offset from the first,
 // it is exact in a constant channel. Their distance is no round share of the block, or all would
-// lie on the edge of an image.
+// lie on the edge of an image. The result is valid in the threads that report.
 template <class Order>
 CN_DEVICE Vec2<float> central_pivot(const Order& order, const Operand<typename Order::Format>& x) {
-  const Vec2<float> first = order.sample(x, 0);
-  Vec2<float> sum{};
-  CN_UNROLL
-  for (int i = 1; i < 16; ++i) sum = sum + (order.sample(x, 17 * i) - first);
-  return first + 0.0625f * sum;
+  Vec2<float> first{};
+  SampleSum sum{};
+  if (const int i = threadIdx.x >> __popc(order.width() - 1); i < 8) {
+    first = order.sample(x, 0);
+    sum.value = (order.sample(x, 17 * i) - first) + (order.sample(x, 17 * (i + 8)) - first);
+  }
+  __shared__ SampleSum per_thread[kThreads];
+  return first + 0.0625f * merge_across_block(sum, order.width(), per_thread).value;
 }
 
 // One pass over the block, with the arithmetic on samples in T. Valid in the threads that report.
@@ -56,13 +65,13 @@ CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Ord
                                                                                     {{x}});
   // No load moves across this. Otherwise nvcc may wait for the pivot between the reader's loads.
   __syncwarp();
-  const Vec2<T>& pivot = share_per_slot(order, [&] {
-    if constexpr (std::is_same_v<T, float>) {
-      return central_pivot(order, x);
-    } else {
-      return cast<T>(order.sample(x, 0));
-    }
-  });
+  Vec2<T> own;
+  if constexpr (std::is_same_v<T, float>) {
+    own = central_pivot(order, x);
+  } else {
+    own = cast<T>(order.sample(x, 0));
+  }
+  const Vec2<T>& pivot = share_per_slot(order, [&] { return own; });
   unsigned count = 0;  // enough for a block of 2^40 samples
   const OffsetSums<double> offsets =
       sum_packs<T>(reader, per_thread[threadIdx.x].offsets,

@@ -6,12 +6,6 @@
 
 namespace complexnorm::cuda {
 
-struct SampleSum {
-  Vec2<float> value;
-};
-
-CN_DEVICE SampleSum merge(const SampleSum& a, const SampleSum& b) { return {a.value + b.value}; }
-
 // Near enough to the row's mean that taking out the rest cancels nothing.
 template <class Rows, class Held, class F = typename Rows::Format>
 CN_DEVICE Vec2<float> rough_mean(const Rows& rows, const Held& held) {

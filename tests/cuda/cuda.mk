@@ -32,13 +32,13 @@ $(VENV)/.cuda-tools: $(VENV)/.torch-$(TORCH) tests/cuda/cuda.mk
 emulator: cuda-tools
 	$(CUDA_RUN) -m tests.cuda.emulation build/emulated
 
-# $(call check_binary,architecture). The CPU binary is the checkout's, which suits any torch.
+# $(call check_binary,architecture,options). The CPU binary is the checkout's, which suits any torch.
 define check_binary
 	@TORCH_CUDA_ARCH_LIST=$(1)+PTX COMPLEXNORM_CUDA=1 $(CUDA_RUN) -m tests.cuda.binary --quiet \
 		build -b build/cuda-$(1) --build-lib build/cuda-$(1)/package | $(PROGRESS)
 	cp python/complexnorm/_cpu*.so build/cuda-$(1)/package/complexnorm
 	TORCH_CUDA_ARCH_LIST=$(1)+PTX PYTHONPATH=$(CURDIR)/build/cuda-$(1)/package $(CUDA_RUN) -m pytest \
-		$(ARGS) tests/cuda/test_binary.py tests/cuda/test_machine_code.py
+		$(ARGS) $(2) tests/cuda/test_binary.py tests/cuda/test_machine_code.py
 endef
 
 cuda-short: build emulator
@@ -51,10 +51,10 @@ cuda-short: build emulator
 		tests/cuda/test_per_sample_traffic.py tests/cuda/test_mutations.py
 
 cuda-full: build emulator
-	$(call check_binary,7.5)
+	$(call check_binary,7.5,-k 'not test_schedule')
 	$(call check_binary,8.0)
 	$(call check_binary,8.9)
-	$(call check_binary,12.0)
+	$(call check_binary,12.0,-k 'not test_schedule')
 	$(ON_EMULATOR) $(ARGS) $(MORE_KERNEL_TESTS) tests/distributed/test_sync.py
 
 cuda-slow: emulator

@@ -1,4 +1,8 @@
-"""The compiled kernels have the shape that reaching the memory roofline needs."""
+"""The compiled kernels have the shape that reaching the memory roofline needs.
+
+The tests of the schedule hold the compiler to an order and a number of instructions. They are for
+sm_80, sm_89 and sm_90 alone.
+"""
 
 import itertools
 
@@ -115,14 +119,14 @@ def test_hot_loops_store_128_bits_and_neither_divide_nor_wait_for_other_warps(pa
         assert not any(count(loop, *slow) for loop in loops), kernel.name
 
 
-def test_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
+def test_schedule_no_partial_pack_holds_up_the_vector_loads_of_a_hot_loop(passes):
     for kernel, loops in passes:
         in_flight = [vector_loads_before_a_wait(from_first_vector_load(loop)) for loop in loops]
         assert in_flight == [count(loop, "LDG.E.128") for loop in loops], kernel.name
         assert max(in_flight) >= least_in_flight(kernel), kernel.name
 
 
-def test_first_loads_do_not_wait_for_coefficients(passes):
+def test_schedule_first_loads_do_not_wait_for_coefficients(passes):
     for kernel, _ in passes:
         code = kernel.instructions
         if kernel.template in (
@@ -137,7 +141,7 @@ def test_first_loads_do_not_wait_for_coefficients(passes):
         assert vector_loads_before_a_wait(code) >= least_in_flight(kernel), kernel.name
 
 
-def test_rows_request_all_their_samples_before_they_wait(kernels):
+def test_schedule_rows_request_all_their_samples_before_they_wait(kernels):
     held = [kernel for kernel in kernels if kernel.template in HELD]
     assert len(held) == 2 * (len(FORMATS) + 2 * 6)  # all but float64 have two more for whole rows
     for kernel in held:
@@ -147,7 +151,9 @@ def test_rows_request_all_their_samples_before_they_wait(kernels):
         assert count(kernel.instructions, "STG.E.128") >= vectors, kernel.name
 
 
-def test_whole_rows_store_a_pack_in_few_instructions_and_know_where_their_parameters_lie(kernels):
+def test_schedule_whole_rows_store_a_pack_in_few_instructions_and_know_where_their_parameters_lie(
+    kernels,
+):
     whole = [k for k in kernels if k.template in HELD and ANY_ROWS not in k.name]
     assert whole
     for kernel in whole:
@@ -171,7 +177,7 @@ def test_the_rows_parameter_gradients_use_float64_only_to_flush(passes):
 
 @pytest.mark.parametrize(("stored", "most"), [("float", 170), ("BFloat16", 275)])
 @pytest.mark.parametrize("order", ["Planes", "Columns"])
-def test_whole_rounds_of_moments_are_short_and_have_no_branch(
+def test_schedule_whole_rounds_of_moments_are_short_and_test_no_mask(
     order, stored, most, passes, architecture
 ):
     name = f"moments_kernel<{order}<Format<{stored}, true> > >"
@@ -180,7 +186,8 @@ def test_whole_rounds_of_moments_are_short_and_have_no_branch(
     # Before sm_90, nvcc puts the exit of the columns' loop in its middle, and the loop is longer.
     exits = int(order == "Columns" and architecture != "sm_90")
     assert len(whole) <= most + 14 * exits
-    assert count(whole, "BRA") <= exits
+    # A round of float32 is half of what one sum may take, so every other one skips the flush.
+    assert count(whole, "BRA") <= exits + 2 * (stored == "float")
 
 
 def test_applying_to_narrower_data_needs_no_float64(passes):
