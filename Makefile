@@ -11,7 +11,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: build demo demo-mri test test-integration test-slow test-coverage
-.PHONY: bench bench-sweep bench-options lint format clean
+.PHONY: bench bench-blocks bench-sweep bench-options lint format clean
 
 # torch has ninja print every command whole. This leaves a file's name of each, unless V=1. ninja
 # repeats a command that fails, and that line passes.
@@ -73,6 +73,9 @@ bench: build $(VENV)/.extra-examples $(VENV)/.extra-test
 # With AGAINST=<commit>, it also builds that commit and compares the two.
 bench-sweep: build $(if $(AGAINST),build/commit-$(AGAINST))
 	$(RUN) -m benchmarks.sweep $(if $(AGAINST),--against build/commit-$(AGAINST)) $(ARGS)
+
+bench-blocks: build $(VENV)/.extra-test
+	$(RUN) -m benchmarks.blocks $(ARGS)
 
 bench-options: build
 	$(RUN) -m benchmarks.options $(ARGS)

@@ -16,19 +16,6 @@ CHANNELS = (1, 16, 32, 64, 128, 128, 128)
 INPUT_SHAPE = (2, 2, 256, 320)  # one complex channel, as halves
 
 
-class _ComplexConv(nn.Module):
-    """As one real convolution, which is the fastest form and so hides the least of the norm."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(2, outputs, inputs, 5, 2) / (20 * inputs) ** 0.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        re, im = self.weight
-        block = torch.cat([torch.cat([re, -im], 1), torch.cat([im, re], 1)])
-        return nn.functional.conv2d(x, block, stride=(2, 1), padding=(2, 0))
-
-
 _AFTER_CONV: dict[str, Callable[[int], list[nn.Module]]] = {
     "no norm": lambda c: [nn.PReLU()],
     "ours, fused and in place": lambda c: [
@@ -45,7 +32,10 @@ _AFTER_CONV: dict[str, Callable[[int], list[nn.Module]]] = {
 def _step(after_conv: Callable[[int], list[nn.Module]], x: Tensor) -> Step:
     model = nn.Sequential()
     for inputs, outputs in itertools.pairwise(CHANNELS):
-        model.extend([_ComplexConv(inputs, outputs), *after_conv(outputs)])
+        conv = cn.ComplexConv2d(
+            inputs, outputs, (5, 2), (2, 1), (2, 0), bias=False, layout="halves"
+        )
+        model.extend([conv, *after_conv(outputs)])
     parameters = list(model.to(x.device).parameters())
     return lambda: torch.autograd.grad(model(x).square().mean(), parameters)
 

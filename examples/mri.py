@@ -37,8 +37,8 @@ class Reconstruction(nn.Module):
         blurred = to_images(scan.kspace * scan.centre)
         self.register_buffer("sensitivities", blurred / blurred.norm(dim=0).clamp(min=1e-6))
 
-        def convolution(inputs: int, outputs: int) -> nn.Conv2d:
-            return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False, dtype=torch.complex64)
+        def convolution(inputs: int, outputs: int) -> cn.ComplexConv2d:
+            return cn.ComplexConv2d(inputs, outputs, 3, padding=1, bias=False)
 
         def norm() -> nn.Module:
             # A batch of one image has no batch statistics to speak of.

@@ -1,7 +1,7 @@
 """A small complex U-Net that denoises a waveform by masking its STFT.
 
 Feature maps are real tensors in the "halves" layout, (N, 2C, frequency, time) with the real parts
-first, because there a complex convolution is a single real one.
+first, which suits mixed precision and export.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,22 +54,14 @@ def istft(spectra: Tensor, length: int) -> Tensor:
     return torch.istft(spectra, FFT_SIZE, HOP, window=window, normalized=True, length=length)
 
 
-class ComplexConv(nn.Module):
-    """A complex convolution that halves the frequency axis or, transposed, doubles it."""
+def down(inputs: int, outputs: int) -> nn.Module:
+    return cn.ComplexConv2d(inputs, outputs, KERNEL, STRIDE, PADDING, bias=False, layout="halves")
 
-    def __init__(self, inputs: int, outputs: int, *, transposed: bool = False) -> None:
-        super().__init__()
-        self.transposed = transposed
-        bound = (2 * inputs * KERNEL[0] * KERNEL[1]) ** -0.5
-        self.weight = nn.Parameter(torch.empty(2, outputs, inputs, *KERNEL).uniform_(-bound, bound))
 
-    def forward(self, x: Tensor) -> Tensor:
-        # Multiplying by a + ib is the real matrix [[a, -b], [b, a]].
-        a, b = self.weight
-        block = torch.cat([torch.cat([a, -b], dim=1), torch.cat([b, a], dim=1)])
-        if self.transposed:
-            return F.conv_transpose2d(x, block.transpose(0, 1), stride=STRIDE, padding=PADDING)
-        return F.conv2d(x, block, stride=STRIDE, padding=PADDING)
+def up(inputs: int, outputs: int) -> nn.Module:
+    return cn.ComplexConvTranspose2d(
+        inputs, outputs, KERNEL, STRIDE, PADDING, bias=False, layout="halves"
+    )
 
 
 class ComplexUNet(nn.Module):
@@ -85,12 +77,12 @@ class ComplexUNet(nn.Module):
         widths: Sequence[int] = (16, 16, 32, 32),
     ) -> None:
         super().__init__()
-        self.down = nn.ModuleList(ComplexConv(i, o) for i, o in pairwise([1, *widths]))
+        self.down = nn.ModuleList(down(i, o) for i, o in pairwise([1, *widths]))
         self.down_norms = nn.ModuleList(norm(width) for width in widths)
         rising = widths[::-1]
-        self.up = nn.ModuleList(ComplexConv(i, o, transposed=True) for i, o in pairwise(rising))
+        self.up = nn.ModuleList(up(i, o) for i, o in pairwise(rising))
         self.up_norms = nn.ModuleList(norm(width) for width in rising[1:])
-        self.head = ComplexConv(widths[0], 1, transposed=True)
+        self.head = up(widths[0], 1)
 
     def forward(self, noisy: Tensor) -> Tensor:
         spectra = stft(noisy)

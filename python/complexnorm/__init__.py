@@ -16,6 +16,14 @@ from ._layers.batch_norm import (
     ComplexBatchNorm3d,
     SyncComplexBatchNorm,
 )
+from ._layers.convolution import (
+    ComplexConv1d,
+    ComplexConv2d,
+    ComplexConv3d,
+    ComplexConvTranspose1d,
+    ComplexConvTranspose2d,
+    ComplexConvTranspose3d,
+)
 from ._layers.group_norm import (
     ComplexGroupNorm,
     ComplexInstanceNorm,
@@ -25,6 +33,7 @@ from ._layers.group_norm import (
 )
 from ._layers.layer_norm import ComplexLayerNorm, ComplexRMSNorm
 from ._layers.mod_relu import ModReLU
+from ._tools.folding import fuse_conv_bn_eval
 from ._tools.inference import for_inference
 from ._tools.sync import convert_sync_batchnorm, revert_sync_batchnorm
 from ._tools.update_bn import update_bn
@@ -36,6 +45,12 @@ __all__ = [
     "ComplexBatchNorm1d",
     "ComplexBatchNorm2d",
     "ComplexBatchNorm3d",
+    "ComplexConv1d",
+    "ComplexConv2d",
+    "ComplexConv3d",
+    "ComplexConvTranspose1d",
+    "ComplexConvTranspose2d",
+    "ComplexConvTranspose3d",
     "ComplexGroupNorm",
     "ComplexInstanceNorm",
     "ComplexInstanceNorm1d",
@@ -51,6 +66,7 @@ __all__ = [
     "convert",
     "convert_sync_batchnorm",
     "for_inference",
+    "fuse_conv_bn_eval",
     "ops",
     "revert_sync_batchnorm",
     "scratch",

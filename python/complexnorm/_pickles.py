@@ -14,7 +14,7 @@ from ._backends.reference import inference
 from ._core.collectives import GroupHandle
 from ._layers.batch_norm import ComplexBatchNorm
 from ._layers.native import NativeNorm
-from ._tools import inference_layers, sync
+from ._tools import folding, inference_layers, sync
 from .compat._convert import converted
 from .compat._drop_ins import layers, two_norms
 
@@ -38,6 +38,7 @@ def new_plain(kind: type) -> Any:
 # New pickles hold these names.
 _CURRENT: dict[str, Any] = {
     "_collectives.GroupHandle": GroupHandle,
+    "_folding.FoldedConv": folding.FoldedConv,
     "_sync_conversion.AnyRankBatchNorm": two_norms.AnyRankBatchNorm,
     "compat._DropIn": layers.WhiteningDropIn,
     "compat._GroupNormDropIn": layers.DropIn,

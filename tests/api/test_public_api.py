@@ -15,7 +15,15 @@ LAYER = (
 )
 OPTIONS = "bias=True, whiten=True, circular=False, layout=None, channel_dim=1, activation=None"
 INSTANCE = f"num_features, eps=1e-05, *, affine=False, device=None, dtype=None, {OPTIONS}"
+CONV_END = "padding_mode='zeros', device=None, dtype=None, *, layout=None"
+CONV_START = "in_channels, out_channels, kernel_size, stride=1, padding=0"
+CONVS = {
+    "Conv": f"{CONV_START}, dilation=1, groups=1, bias=True, {CONV_END}",
+    "ConvTranspose": f"{CONV_START}, output_padding=0, groups=1, bias=True, dilation=1, {CONV_END}",
+}
 SIGNATURES = {
+    **{f"Complex{kind}{rank}d": CONVS[kind] for kind in CONVS for rank in (1, 2, 3)},
+    "fuse_conv_bn_eval": "conv, norm",
     "ComplexBatchNorm": LAYER,
     "ComplexBatchNorm1d": LAYER,
     "ComplexBatchNorm2d": LAYER,

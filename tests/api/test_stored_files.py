@@ -22,6 +22,12 @@ PICKLED_NAMES = {
         f"complexnorm._layers.group_norm.ComplexInstanceNorm{rank}"
         for rank in ("", "1d", "2d", "3d")
     ),
+    *(
+        f"complexnorm._layers.convolution.ComplexConv{kind}{rank}d"
+        for kind in ("", "Transpose")
+        for rank in (1, 2, 3)
+    ),
+    "complexnorm._folding.FoldedConv",
     "complexnorm._layers.batch_norm.SyncComplexBatchNorm",
     "complexnorm._layers.group_norm.ComplexGroupNorm",
     "complexnorm._layers.layer_norm.ComplexLayerNorm",
@@ -152,6 +158,7 @@ def test_pickled_drop_ins_compute_what_their_originals_do():
         ("third_release", 42),
         ("same_object", 4),
         ("own_modules", 13),
+        ("convolutions", 9),
     ],
 )
 def test_every_kind_of_pickled_module_gives_the_results_of_its_release(file, count):

@@ -1,23 +1,9 @@
-"""The demo's network is complex-valued, and spends no memory on needless copies."""
+"""The demo's network ends without a click, and spends no memory on needless copies."""
 
 import pytest
 import torch
-from torch.nn import functional as F
 
-from unet import HOP, PADDING, STRIDE, ComplexConv, ComplexUNet, fused_norm, istft, stft
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_block_convolution_is_the_complex_one(transposed):
-    torch.manual_seed(0)
-    conv = ComplexConv(3, 4, transposed=transposed).double()
-    x = torch.randn(2, 3, 9, 5, dtype=torch.complex128)
-    weight = torch.complex(*conv.weight)
-    if transposed:
-        y = F.conv_transpose2d(x, weight.transpose(0, 1), stride=STRIDE, padding=PADDING)
-    else:
-        y = F.conv2d(x, weight, stride=STRIDE, padding=PADDING)
-    torch.testing.assert_close(conv(torch.cat([x.real, x.imag], 1)), torch.cat([y.real, y.imag], 1))
+from unet import HOP, ComplexUNet, fused_norm, istft, stft
 
 
 @pytest.mark.parametrize("length", [8 * HOP - 1, 8 * HOP, 8 * HOP + 1])

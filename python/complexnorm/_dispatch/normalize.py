@@ -86,7 +86,7 @@ def _in_place(call: Call) -> Result:
 
 def _by_reference(call: Call) -> Result:
     spec, state = call.spec, call.state
-    if spec.update is None and spec.process_group is None and under_onnx_export():
+    if spec.process_group is None and under_onnx_export():
         return Result(inference.forward(call), torch.empty(0))
     native = call.unpacked()
     is_dual = has_tangent(call.tensors())

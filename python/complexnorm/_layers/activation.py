@@ -125,6 +125,14 @@ def _runs_one_of(forwards: tuple[Any, ...], activation: Any) -> bool:
     )
 
 
+def is_plain_prelu(activation: Any) -> bool:
+    return _runs_one_of((nn.PReLU.forward,), activation)
+
+
+def treats_all_values_alike(activation: Any) -> bool:
+    return _runs_one_of((*_UNIFORM, nn.ReLU.forward, nn.LeakyReLU.forward), activation)
+
+
 def call_activation(activation: Callable[..., Any], input: Input, form: Form) -> Tensors:
     """Call it once, on both parts joined along the batch, so that it sees a part's own axes."""
     output = (input,) if isinstance(input, Tensor) else tuple(input)

@@ -71,7 +71,11 @@ def keeping_state_real(module: nn.Module, cast: Cast) -> Cast:
     statistics = list(module.buffers())
 
     def cast_real(old: Tensor, dtype_rule: Callable[[torch.dtype], torch.dtype]) -> Tensor:
-        new = cast(old)
+        # A memory format is for tensors of 4 or 5 axes. Ours have as many only by their parts.
+        given = old[..., None, None] if old.ndim in (4, 5) else old
+        new = cast(given)
+        if given is not old:
+            new = old if new is given else new[..., 0, 0].detach()
         dtype = dtype_rule(new.dtype)
         return new if dtype == new.dtype else old.to(new.device, dtype)
 

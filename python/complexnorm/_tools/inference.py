@@ -14,6 +14,7 @@ from .._core.call import HALVES, LAST, ROWS, Spec, State
 from .._core.torch_private import call_is_only_forward
 from .._dispatch.validate import flatten_rows
 from .._layers.activation import activation_of
+from .._layers.convolution import ComplexConv
 from .._layers.layer_norm import RowNorm
 from .._layers.mod_relu import ModReLU
 from .._layers.native import NativeNorm
@@ -23,7 +24,15 @@ from ..compat._drop_ins.formats import STYLES
 from ..compat._drop_ins.layers import DropIn
 from ..compat._drop_ins.library_norm import LibraryNorm, Options
 from ..compat._drop_ins.two_norms import CHILD_CLASSES, SplitDropIn
-from .inference_layers import Arithmetic, InferenceNorm, PlainModReLU, RealNorm
+from .folding import FoldedConv
+from .inference_layers import (
+    Arithmetic,
+    InferenceNorm,
+    PlainModReLU,
+    RealNorm,
+    check_nothing_is_lost,
+    plain_arithmetic,
+)
 from .sync import replace_modules
 
 _LAYOUTS = {LAST: "last", HALVES: "halves"}
@@ -44,8 +53,8 @@ def for_inference(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
-        if isinstance(module, NativeNorm | DropIn | ModReLU):
-            _check_nothing_is_lost(path or "the model", module)
+        if isinstance(module, NativeNorm | DropIn | ModReLU | ComplexConv):
+            check_nothing_is_lost("for_inference", path or "the model", module)
     # deepcopy refuses a tensor with a graph, as old weight_norm and other libraries' norms leave.
     detached = {
         id(value): value.detach().clone()
@@ -58,16 +67,13 @@ def for_inference(model: nn.Module) -> nn.Module:
         return replace_modules(duplicate, _in_torch_ops).eval()
 
 
-def _check_nothing_is_lost(title: str, layer: Any) -> None:
-    if type(layer).forward is not type(layer)._forward or not call_is_only_forward(layer):
-        raise ValueError(f"for_inference cannot keep the hooks or the own forward of {title}")
-
-
 def _in_torch_ops(layer: nn.Module) -> nn.Module | None:
     if isinstance(layer, ModReLU):
         plain = PlainModReLU(layer.bias, layer.channel_dim)
         interface = {"_channels": None if plain.is_shared else len(layer.bias)}
         return InferenceNorm(Arithmetic(None, plain, layer.layout, layer.channel_dim), interface)
+    if isinstance(layer, ComplexConv):
+        return FoldedConv(layer)
     if isinstance(layer, NativeNorm):
         return _of_native(layer)
     if isinstance(layer, DropIn):
@@ -84,7 +90,7 @@ def _of_native(layer: Any) -> InferenceNorm:
     shape = row or (layer._channels(),)
     spec, state = layer._describe()
     whitening = _whitening(spec, state, shape, first_pooled_axis=1 - (ndim or 0))
-    arithmetic = _arithmetic(whitening, activation_of(layer), layer.layout, channel_dim)
+    arithmetic = plain_arithmetic(whitening, activation_of(layer), layer.layout, channel_dim)
     ndims = None if ndim is None else (ndim - 1, ndim)
     return InferenceNorm(arithmetic, {"_row": row, "_channels": shape[0], "_ndims": ndims})
 
@@ -141,7 +147,9 @@ def _of_library(
         interface.update(_row=norm.shape if has_rows else None, _channels=norm.shape[0])
     layout = _LAYOUTS.get(norm.style.layout) if norm.style.axis is None else None
     channel_dim = -len(norm.shape) if has_rows else norm.dim
-    return InferenceNorm(_arithmetic(norms, options.activation, layout, channel_dim), interface)
+    return InferenceNorm(
+        plain_arithmetic(norms, options.activation, layout, channel_dim), interface
+    )
 
 
 def _whitening(
@@ -150,9 +158,3 @@ def _whitening(
     if spec.pooling == ROWS:
         state, first_pooled_axis = flatten_rows(state, spec, shape), -len(shape)
     return whitening_for(spec, state.unpacked(spec), math.prod(shape), first_pooled_axis)
-
-
-def _arithmetic(norms: Any, activation: Any, layout: str | None, channel_dim: int) -> Arithmetic:
-    if isinstance(activation, ModReLU):
-        activation = PlainModReLU(activation.bias, channel_dim)
-    return Arithmetic(norms, activation, layout, channel_dim)

@@ -12,7 +12,8 @@ from .._backends.reference.inference import along_axis, on_parts
 from .._core.call import Form
 from .._core.checks import check_layout
 from .._core.forms import check_channels, check_input, check_ndim, check_parts, check_row
-from .._core.torch_private import RealBatchNorm, is_jit_tracing
+from .._core.torch_private import RealBatchNorm, call_is_only_forward, is_jit_tracing
+from .._layers.mod_relu import ModReLU
 from ..compat._drop_ins.formats import STYLES, bind, call_in_style
 from ..compat._drop_ins.layers import on_halves_along
 
@@ -96,7 +97,6 @@ class Arithmetic(nn.Module):
             y_re, y_im = re, im
         if self.mod_relu is not None:
             y_re, y_im = self.mod_relu(y_re.to(re.dtype), y_im.to(re.dtype))
-        # The whitening may be in float64, for which ONNX Runtime has few activations.
         y_re, y_im = self._activate(y_re.to(re.dtype)), self._activate(y_im.to(re.dtype))
         return y_re.to(re.dtype), y_im.to(re.dtype)
 
@@ -113,6 +113,19 @@ class Arithmetic(nn.Module):
                 else self.activation(y.transpose(1, dim)).transpose(1, dim)
             )
         return activated
+
+
+def plain_arithmetic(
+    norms: Any, activation: Any, layout: str | None, channel_dim: int
+) -> Arithmetic:
+    if isinstance(activation, ModReLU):
+        activation = PlainModReLU(activation.bias, channel_dim)
+    return Arithmetic(norms, activation, layout, channel_dim)
+
+
+def check_nothing_is_lost(tool: str, title: str, layer: Any) -> None:
+    if type(layer).forward is not type(layer)._forward or not call_is_only_forward(layer):
+        raise ValueError(f"{tool} cannot keep the hooks or the own forward of {title}")
 
 
 class InferenceNorm(nn.Module):

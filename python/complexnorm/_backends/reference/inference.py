@@ -1,4 +1,9 @@
-"""The norms' arithmetic for `for_inference` and ONNX. torch.fx traces it, so it tests no tensor."""
+"""The norms' arithmetic for `for_inference` and ONNX, in float32 and the commonest operators.
+
+torch.fx traces it, so it tests no tensor.
+"""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +23,11 @@ from ..._core.call import (
     channels_of,
     moments_are_about_zero,
 )
-from ..._core.forms import join_parts, split_parts
+from ..._core.forms import join_parts, split_axis, split_parts
 from ..._core.packing import Tensors
 from ..._core.torch_private import paused_jit_trace
-from .statistics import FLOAT64_FLOOR, inverse_root, running_whitening
+from .algebra import diagonal_matrix
+from .statistics import running_whitening
 
 _STATISTICS = {WHITEN: "whiten", SPLIT: "split", CIRCULAR: "circular", RMS: "circular"}
 
@@ -58,27 +64,93 @@ def forward(call: Call) -> Tensors:
     return join_parts((re.clone(), im.clone()), input, form)  # torch forbids writing to splits
 
 
-def _weight_and_bias(state: State, channels: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Matrices and vectors in float64, whatever `state` has of them in native shapes."""
-    zeros = like.new_zeros(channels, 2, dtype=torch.float64)
-    weight = state.weight[0].double() if state.weight else zeros + 1
-    if weight.ndim < 3:
-        weight = (zeros + weight.reshape(channels, -1)).diag_embed()
-    return weight, state.bias[0].double() if state.bias else zeros
+def affine_map(
+    spec: Spec, state: State, channels: int, like: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each channel's matrix, mean and offset, for y = matrix (x - mean) + offset.
+
+    They leave out statistics that come from the input, and have the dtype and device of `like`.
+    """
+    zeros = like.new_zeros(channels, 2)
+    matrix = state.weight[0].to(like.dtype) if state.weight else zeros + 1
+    if matrix.ndim < 3:  # not by diag_embed, which the ONNX exporter does not fold into a constant
+        xx, yy = (zeros + matrix.reshape(channels, -1)).unbind(1)
+        matrix = diagonal_matrix(xx, yy).movedim(2, 0)
+    mean = state.running_mean[0] if not spec.batch_statistics and spec.centre else zeros
+    if not spec.batch_statistics and spec.scale:
+        whitening = running_whitening(state.running_cov[0].movedim(0, -1), spec).movedim(-1, 0)
+        matrix = (matrix.unsqueeze(3) * whitening.to(like).unsqueeze(1)).sum(2)
+    return matrix.to(like), mean.to(like), state.bias[0].to(like) if state.bias else zeros
 
 
-def _whitened_parts(
-    re: Tensor, im: Tensor, moments: list[Tensor], statistic: str, eps: float, floor: float
+def _normalized(
+    re: Tensor,
+    im: Tensor,
+    statistic: str,
+    eps: float,
+    about_mean: bool,
+    centre: bool,
+    scale: bool,
+    correction: int,
 ) -> tuple[Tensor, Tensor]:
-    """`moments` are xx, xy, yy. This is `as_used` again, in a form that TorchScript takes."""
-    xx, xy, yy = moments
-    if statistic != "whiten":
-        xy = xy * 0
+    """Normalise along the last axis, with nothing that float32 overflows or cancels needlessly.
+
+    The moments are about the mean or about zero. `centre` and `scale` choose what is applied.
+    """
+    # This widens 16-bit parts, and leaves room for differences and for their reciprocals.
+    sixteenth = re.new_full([1], 1 / 16, dtype=torch.float32)
+    re, im = re * sixteenth, im * sixteenth
+    given_re, given_im = re, im
+    if about_mean:  # this difference is exact where the mean is large
+        re, im = re - re[..., :1], im - im[..., :1]
+    least = math.sqrt(eps) / 16
+    size_re, size_im = (
+        re.abs().amax(-1, True).clamp(min=least),
+        im.abs().amax(-1, True).clamp(min=least),
+    )
+    if statistic != "split":
+        size_re = size_im = torch.maximum(size_re, size_im)
+    re, im = re / size_re, im / size_im
+    if about_mean:
+        re, im = re - re.mean(-1, True), im - im.mean(-1, True)
+    keeps_mean = about_mean and not centre
+    x_re, x_im = (given_re / size_re, given_im / size_im) if keeps_mean else (re, im)
+    if not scale:
+        return x_re * size_re * 16, x_im * size_im * 16
+
+    a, d = _variance(re, re, correction), _variance(im, im, correction)
+    e = _relative_eps(least, size_re)
+    if statistic == "split":
+        return x_re / (a + e).sqrt(), x_im / (d + _relative_eps(least, size_im)).sqrt()
     if statistic == "circular":
-        xx = xx + yy
-        yy = xx
-    root = inverse_root(xx, xy, yy, eps, floor)
-    return root[0, 0] * re + root[0, 1] * im, root[1, 0] * re + root[1, 1] * im
+        return x_re / (a + d + e).sqrt(), x_im / (a + d + e).sqrt()
+    # With im = k re + rest, the determinant a d - b^2 is a times the variance of the rest. So the
+    # formula of `inverse_root` can be written without a difference, but for that in the rest.
+    b = _variance(re, im, correction)
+    k = b / a.clamp(min=1e-30)
+    rest = im - k * re
+    # A second projection takes out what the rounding of k and of the means has left.
+    rest = rest - _variance(re, rest, correction) / a.clamp(min=1e-30) * re
+    rest = rest - rest.mean(-1, True) if about_mean else rest
+    x_rest = x_im - k * x_re if keeps_mean else rest
+    rest_variance = _variance(rest, rest, correction)
+    s = (a * rest_variance + e * (a + d + e)).sqrt()
+    divisor = s * (a + d + 2 * (e + s)).sqrt()
+    return ((rest_variance + e + s) * x_re - b * x_rest) / divisor, (
+        a * x_rest + (e + s) * x_im
+    ) / divisor
+
+
+def _variance(x: Tensor, y: Tensor, correction: int) -> Tensor:
+    return (
+        (x * y).sum(-1, True) / (x.size(-1) - correction) if correction else (x * y).mean(-1, True)
+    )
+
+
+def _relative_eps(least_size: float, size: Tensor) -> Tensor:
+    """eps in units of the size's square, but not so small that it underflows."""
+    ratio = (least_size / size).clamp(min=1e-12)
+    return ratio * ratio
 
 
 class Whitening(nn.Module):
@@ -93,21 +165,12 @@ class Whitening(nn.Module):
     def __init__(self, spec: Spec, state: State, channels: int, like: Tensor) -> None:
         """`state` is in native shapes. Ours gets the dtype and device of `like`."""
         super().__init__()
-        self.from_batch, self.eps, self.floor = (
-            spec.batch_statistics,
-            float(spec.eps),
-            FLOAT64_FLOOR,
-        )
+        self.from_batch, self.eps = spec.batch_statistics, float(spec.eps)
         self.statistic, self.correction = _STATISTICS[spec.statistic], spec.correction
         self.centre, self.scale = spec.centre, spec.scale
         # A layer without state has no device to put a matrix on.
         self.has_state = bool(state.running_cov + state.weight + state.bias)
-        matrix, offset = _weight_and_bias(state, channels, like)
-        mean = torch.zeros_like(offset)
-        if not self.from_batch:
-            whitening = running_whitening(state.running_cov[0].movedim(0, -1), spec)
-            mean = state.running_mean[0].double() if self.centre else mean
-            matrix = matrix @ whitening.movedim(-1, 0) if self.scale else matrix
+        matrix, mean, offset = affine_map(spec, state, channels, like)
         (xx, xy), (yx, yy) = matrix.permute(1, 2, 0)
         # All are laid out as halves. A row of the matrix multiplies the part itself, or the other.
         buffers = {
@@ -117,7 +180,7 @@ class Whitening(nn.Module):
             "offset": offset.t().flatten(),
         }
         for name, value in buffers.items():
-            self.register_buffer(name, value.detach().to(like.dtype, copy=True))
+            self.register_buffer(name, value.detach().clone())
         self.register_buffer("swap", torch.arange(2 * channels, device=like.device).roll(channels))
 
     def forward(self, x: Tensor, channel_dim: int) -> Tensor:
@@ -135,22 +198,16 @@ class Whitening(nn.Module):
         return centred * along_axis(self.own, x, channel_dim) + mixed
 
     def _whitened(self, x: Tensor, channel_dim: int) -> Tensor:
-        moved = x.double().transpose(0, channel_dim)
-        rows = moved.flatten(1)
-        centred = rows - rows.mean(1, keepdim=True)
-        rows = centred if self.centre else rows
-        if self.scale:
-            re, im = centred.chunk(2)
-            freedom = rows.size(1) - self.correction
-            moments = [p.sum(1, keepdim=True) / freedom for p in (re * re, re * im, im * im)]
-            re, im = rows.chunk(2)
-            re, im = _whitened_parts(re, im, moments, self.statistic, self.eps, self.floor)
-            rows = torch.cat([re, im])
-        return rows.reshape_as(moved).transpose(0, channel_dim)
+        moved = x.transpose(0, channel_dim)
+        re, im = moved.flatten(1).chunk(2)
+        re, im = _normalized(
+            re, im, self.statistic, self.eps, True, self.centre, self.scale, self.correction
+        )
+        return torch.cat([re, im]).reshape_as(moved).transpose(0, channel_dim)
 
 
 class PerSampleWhitening(nn.Module):
-    """A group, instance, layer or RMS norm, in float64."""
+    """A group, instance, layer or RMS norm."""
 
     coefficients: Tensor
 
@@ -163,31 +220,32 @@ class PerSampleWhitening(nn.Module):
         self.sets = 1 if spec.pooling == ROWS else channels // spec.set_channels
         self.statistic, self.eps = _STATISTICS[spec.statistic], float(spec.eps)
         self.centre, self.scale = not moments_are_about_zero(spec), spec.scale
-        self.floor, self.has_state = FLOAT64_FLOOR, bool(state.weight + state.bias)
-        weight, bias = _weight_and_bias(state, channels, like)
+        self.has_state = bool(state.weight + state.bias)
+        weight, _, bias = affine_map(spec, state, channels, like)
         coefficients = torch.cat([weight.flatten(1), bias], 1).t().unsqueeze(-1)
-        self.register_buffer("coefficients", coefficients.detach().to(like.dtype).contiguous())
+        self.register_buffer("coefficients", coefficients.detach().contiguous())
 
     def forward(self, x: Tensor, channel_dim: int) -> Tensor:
         """On halves."""
-        re, im = x.double().transpose(self.first_axis, channel_dim).chunk(2, self.first_axis)
-        y_re, y_im = self._normalized(re.flatten(self.first_axis), im.flatten(self.first_axis))
+        re, im = x.transpose(self.first_axis, channel_dim).chunk(2, self.first_axis)
+        y_re, y_im = self._on_entries(re.flatten(self.first_axis), im.flatten(self.first_axis))
         y = torch.cat([y_re.reshape_as(re), y_im.reshape_as(im)], self.first_axis)
         return y.transpose(self.first_axis, channel_dim)
 
-    def _normalized(self, re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
-        re, im = re.unflatten(-1, (self.sets, -1)), im.unflatten(-1, (self.sets, -1))
-        if self.centre:
-            re, im = re - re.mean(-1, keepdim=True), im - im.mean(-1, keepdim=True)
-        if self.scale:
-            moments = [p.mean(-1, keepdim=True) for p in (re * re, re * im, im * im)]
-            re, im = _whitened_parts(re, im, moments, self.statistic, self.eps, self.floor)
+    def _on_entries(self, re: Tensor, im: Tensor) -> tuple[Tensor, Tensor]:
+        re, im = _in_runs(re, self.sets), _in_runs(im, self.sets)
+        re, im = _normalized(
+            re, im, self.statistic, self.eps, self.centre, self.centre, self.scale, 0
+        )
         if not self.has_state:
             return re, im
-        re = re.flatten(-2).unflatten(-1, (self.channels, -1))
-        im = im.flatten(-2).unflatten(-1, (self.channels, -1))
+        re, im = _in_runs(re.flatten(-2), self.channels), _in_runs(im.flatten(-2), self.channels)
         c = self.coefficients
         return c[0] * re + c[1] * im + c[4], c[2] * re + c[3] * im + c[5]
+
+
+def _in_runs(x: Tensor, count: int) -> Tensor:
+    return split_axis(x, -1, [count, -1])
 
 
 def on_parts(re: Tensor, im: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -195,10 +253,10 @@ def on_parts(re: Tensor, im: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     # Dividing by the larger part keeps the squares in range. Zero becomes 1, and is masked below.
     size = torch.maximum(re.abs(), im.abs()).detach()
     is_zero = size == 0
-    size = size + is_zero
-    a, b = re / size + is_zero, im / size
+    size = size.masked_fill(is_zero, 1)
+    a, b = (re / size).masked_fill(is_zero, 1), im / size
     length = (a * a + b * b).sqrt()
-    is_off = is_zero | (length * size + bias <= 0)
+    is_off = torch.logical_or(is_zero, length * size + bias <= 0)
     gain = bias / length
     return (re + gain * a).masked_fill(is_off, 0), (im + gain * b).masked_fill(is_off, 0)
 
