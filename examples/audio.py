@@ -12,9 +12,13 @@ from scipy import signal
 Wave = NDArray[np.float32]
 
 RATE = 16_000
-SUFFIXES = (".wav", ".flac")
+# Raw audio has no header to give its rate.
+FORMATS = {*map(str.lower, soundfile.available_formats()), "aif", "aifc", "oga", "opus", "sph"} - {
+    "raw"
+}
 MIN_SECONDS = 0.5
 MAX_SECONDS = 1800  # everything is held in memory, and a short run hears little more
+LONGEST_HEADER = 4096  # bytes
 SILENCE = 1e-6  # of full scale, and below one step of 16-bit audio
 
 
@@ -37,15 +41,17 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
         yield from _walk(path, visited) if path.is_dir() else [path]
 
 
-def find_recordings(root: Path) -> list[Path]:
+def find_recordings(root: Path, warn: Callable[[str], None]) -> list[Path]:
     """The file `root`, or the recordings at any depth below it, in order of name."""
     try:
         found = sorted(_walk(root, set())) if stat.S_ISDIR(root.stat().st_mode) else [root]
-        paths = [path for path in found if path.suffix.lower() in SUFFIXES]
     except OSError as error:
         raise DataError(f"{error.filename}: {error.strerror}") from error
+    paths = [path for path in found if path.suffix[1:].lower() in FORMATS]
+    if others := {path.suffix or path.name for path in set(found) - set(paths)}:
+        warn(f"{root}: skipped formats that soundfile does not read: {', '.join(sorted(others))}")
     if not paths:
-        raise DataError(f"{root}: found no {' or '.join(SUFFIXES)} files")
+        raise DataError(f"{root}: found no recordings, such as .wav, .flac or .mp3 files")
     return paths
 
 
@@ -60,6 +66,8 @@ def read_recording(path: Path, warn: Callable[[str], None]) -> Wave:
     except OSError as error:
         raise DataError(f"{path}: cannot be read ({error.strerror})") from error
 
+    if len(frames) == 0 and path.stat().st_size > LONGEST_HEADER:
+        raise DataError(f"{path}: its header states no length, as after a pipe. Save it again.")
     if len(frames) * RATE < 2 * rate:
         raise DataError(f"{path}: is empty")
     if (broken := ~np.isfinite(frames)).any():
@@ -80,7 +88,7 @@ def read_recordings(root: Path, warn: Callable[[str], None]) -> list[Wave]:
     """Every usable recording below `root`. Each of the others is named to `warn`, and skipped."""
     waves = []
     seconds = 0.0
-    for path in find_recordings(root):
+    for path in find_recordings(root, warn):
         try:
             waves.append(read_recording(path, warn))
         except DataError as error:

@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="wav or flac files; the last by name is held out"
+        "--data", type=Path, metavar="DIR", help="audio files; the last by name is held out"
     )
     parser.add_argument("--norm", choices=NORMS, default="batch", help="default: %(default)s")
     return parse_with_run_options(parser, STEPS)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from scan_files import DataError, read_slice
 
 CENTRE = 16  # the side of the square around the peak, from which the coils' sensitivities come
-LEAST_SIDE = 3 * CENTRE
+LEAST_CENTRE = 4  # a narrower centre gives no sensitivities
 SAMPLED = 0.15  # of a fully sampled scan
 HELD_OUT = 0.1  # of the samples of a scan that is undersampled already
 
@@ -26,10 +26,6 @@ ELLIPSES = [
     (0.4, 0.04, 0.10, 0.58, -0.15, 0.4),
     (0.25, 0.09, 0.05, 0.55, 0.17, 0.0),
 ]
-
-
-class DataError(Exception):
-    """What is wrong with the user's file."""
 
 
 @dataclass
@@ -57,7 +53,12 @@ def combined(kspace: Tensor) -> Tensor:
 
 
 def _peak_of(kspace: Tensor) -> tuple[int, int]:
-    return divmod(int(kspace.abs().sum(0).argmax()), kspace.shape[-1])
+    """The brightest sample of the brightest region, which a spike of interference is not."""
+    size = kspace.abs().sum(0)
+    clipped = size.clamp(max=size.flatten().topk(2 * CENTRE).values[-1])
+    regions = F.avg_pool2d(clipped[None], 7, stride=1, padding=3)
+    is_near = F.max_pool2d((regions == regions.max()).float(), 7, stride=1, padding=3)
+    return divmod(int((size * is_near).argmax()), size.shape[-1])
 
 
 def centre_of(kspace: Tensor) -> Tensor:
@@ -88,46 +89,10 @@ def phantom(size: int = 128, coils: int = 4) -> Tensor:
     return kspace + 0.003 * torch.randn_like(kspace)
 
 
-def _load(path: Path) -> tuple[Any, bool]:
-    """Return the array, and whether the file says that its first axis counts slices."""
-    try:
-        file = h5py.File(path) if h5py.is_hdf5(path) else np.load(path)
-        if isinstance(file, np.ndarray):
-            return file, False
-        with file:
-            if "kspace" not in file and len(file) != 1:
-                raise DataError(f'{path} has no array "kspace", only {list(file)}')
-            array = np.asarray(file["kspace" if "kspace" in file else next(iter(file))])
-            return array, "ismrmrd_header" in file  # as in fastMRI
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
-        cause = error if isinstance(error, OSError) else "it is damaged, or of another format"
-        raise DataError(f"cannot read {path} as a .npy, .npz or .h5 file: {cause}") from None
-
-
 def read(path: Path, index: int | None = None) -> Tensor:
     """Read the array "kspace", or the only one. Of a volume, take that slice or the middle one."""
-    array, is_volume = _load(path)
-    found = f"{path} holds {array.dtype} values of shape {array.shape}"
-    if array.dtype.names == ("real", "imag"):  # MATLAB's records
-        array = array["real"] + 1j * array["imag"]
-    elif array.dtype.kind in "fi" and array.shape[-1:] == (2,):
-        array = array[..., 0] + 1j * array[..., 1]
-    if array.ndim > 2 and (is_volume or index is not None or array.squeeze().ndim == 4):
-        index = len(array) // 2 if index is None else index
-        if not 0 <= index < len(array):
-            raise DataError(f"{found}, so it has no slice {index}")
-        array = array[index]
-    elif index:
-        raise DataError(f"{found}, so it has no slice {index}")
-    array = array.squeeze()
-    if array.ndim == 3 and array.shape[2] < LEAST_SIDE <= array.shape[0]:  # as in BART
-        array = array.transpose(2, 0, 1)
-    if array.dtype.kind != "c" or array.ndim not in (2, 3) or min(array.shape[-2:]) < LEAST_SIDE:
-        raise DataError(
-            f"{found}, but must hold one complex slice (coils, rows, columns) or a volume of "
-            f"them, with at least {LEAST_SIDE} rows and columns"
-        )
-    kspace = torch.from_numpy(array.astype(np.complex128, "C")).reshape(-1, *array.shape[-2:])
+    array, found = read_slice(path, index)
+    kspace = torch.from_numpy(array)
     if fault := _fault_of(kspace):
         raise DataError(f"{found}, but {fault}")
     return kspace
@@ -138,11 +103,16 @@ def _fault_of(kspace: Tensor) -> str | None:
         return "some of them are not finite"
     if kspace.abs().max() < to_images(kspace).abs().max():
         return "they lack the sharp peak of k-space. Is it an image?"
-    if kspace.ne(0).any(0)[~centre_of(kspace)].sum() < CENTRE**2:
+    centre, peak = centre_of(kspace), _peak_of(kspace)
+    if kspace.ne(0).any(0)[~centre].sum() < CENTRE**2:
         return "too few of them outside the middle are measured"
-    peak = _peak_of(kspace)
-    if not all(0.15 < at / size < 0.85 for at, size in zip(peak, kspace.shape[1:], strict=True)):
-        return f"their peak is near the edge, at {peak}. Do they need an fftshift?"
+    margins = [(min(at, n - 1 - at), n) for at, n in zip(peak, kspace.shape[1:], strict=True)]
+    if any(margin <= 1 for margin, _ in margins):
+        return f"their peak is on the edge, at {peak}. Do they need an fftshift?"
+    if any(margin < 0.15 * n for margin, n in margins):
+        return f"their peak is near the edge, at {peak}. Pad a partial Fourier scan with zeros."
+    if min(centre.any(0).sum(), centre.any(1).sum()) < LEAST_CENTRE:
+        return f"the coils' sensitivities need {LEAST_CENTRE} adjacent lines through the centre"
     return None
 
 

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import complexnorm as cn
-from kspace import DataError, Scan, combined, phantom, read, split, to_images, to_kspace
+from kspace import Scan, combined, phantom, read, split, to_images, to_kspace
 from options import parse_with_run_options
+from scan_files import DataError
 
 STEPS = 200
 LEARNING_RATE = 5e-3
@@ -104,7 +105,7 @@ def main() -> int:
         "--data",
         type=Path,
         metavar="FILE",
-        help=".npy, .npz or .h5, with zeros for missing samples",
+        help=".npy, .npz, .h5 or .mat, with zeros for missing samples",
     )
     parser.add_argument(
         "--slice", type=int, help="along a volume's first axis (default: the middle one)"

@@ -78,10 +78,9 @@ def test_silent_ends_are_trimmed(tmp_path):
     assert_holds(tmp_path, tone())
 
 
-def test_folders_are_read_in_order_of_name_without_other_files(tmp_path):
+def test_folders_are_read_in_order_of_name_without_hidden_files(tmp_path):
     write(tmp_path / "b.wav" / "deep" / "short.wav", tone(300, seconds=0.01))
     write(tmp_path / "a.flac", tone(200))
-    (tmp_path / "notes.txt").write_text("not audio")
     (tmp_path / "._a.flac").write_text("metadata from macOS")
     assert_holds(tmp_path, tone(200), tone(300, seconds=0.01))
 
@@ -121,10 +120,29 @@ def test_an_unusable_file_is_named_and_the_rest_are_read(tmp_path, make, reason)
     assert warning.startswith(f"skipped {tmp_path / 'bad.wav'}: {reason}")
 
 
+@pytest.mark.parametrize("suffix", ["mp3", "ogg", "aiff"])
+def test_what_soundfile_reads_is_read_and_the_rest_is_named(suffix, tmp_path):
+    write(tmp_path / f"a.{suffix}", 0.5 * tone())
+    (tmp_path / "b.m4a").write_bytes(b"ftypM4A ")
+    (wave,), (warning,) = read(tmp_path)
+    assert len(wave) == pytest.approx(len(tone()), rel=0.1)
+    assert warning.endswith("does not read: .m4a")
+
+
+def test_a_header_without_a_length_is_read_past_or_named(tmp_path):
+    for name, length in (("a.wav", b"\xff" * 4), ("b.wav", bytes(4))):
+        write(path := tmp_path / name, tone())
+        head, _, rest = path.read_bytes().partition(b"data")
+        path.write_bytes(head + b"data" + length + rest[4:])
+    (wave,), (warning,) = read(tmp_path)
+    np.testing.assert_allclose(wave, tone(), atol=1e-4)
+    assert "b.wav: its header states no length" in warning
+
+
 def test_a_folder_without_enough_sound_is_refused(tmp_path):
     with pytest.raises(DataError, match="missing: No such file or directory"):
         read(tmp_path / "missing")
-    with pytest.raises(DataError, match=r"found no \.wav or \.flac files"):
+    with pytest.raises(DataError, match=r"found no recordings"):
         read(tmp_path)
     write(tmp_path / "a.raw", tone(), subtype="PCM_16")
     with pytest.raises(DataError, match=r"a\.raw: found no"):

@@ -5,6 +5,7 @@ import re
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 import torch
 from matplotlib.image import imread
 
@@ -64,6 +65,9 @@ def as_records(k):
         lambda file, k: np.save(file, np.stack([0 * k, k, 0 * k])),
         lambda file, k: save_h5(file, kspace=np.stack([0 * k, k]), ismrmrd_header="<xml/>"),
         lambda file, k: save_h5(file, raw=as_records(k)),
+        lambda file, k: scipy.io.savemat(file, {"k": k.transpose(1, 2, 0)}),
+        lambda file, k: scipy.io.savemat(file, {"kspace": k, "mask": k != 0}, do_compression=True),
+        lambda file, k: save_h5(file, cine=np.stack([[0 * k] * 3, [0 * k, k, 0 * k], [0 * k] * 3])),
     ],
 )
 def test_any_way_of_saving_gives_the_same_scan(save, tmp_path):
@@ -84,6 +88,20 @@ def test_volume_of_one_coil_is_not_taken_for_coils(tmp_path):
         np.testing.assert_array_equal(kspace.read(path, index), volume[expected, None])
     with pytest.raises(kspace.DataError, match="no slice 3"):
         kspace.read(path, 3)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0)])
+def test_many_coils_are_found_on_either_end(axes, tmp_path):
+    np.save(tmp_path / "scan.npy", (scan := small_scan(64)).transpose(axes))
+    np.testing.assert_array_equal(kspace.read(tmp_path / "scan.npy"), scan)
+
+
+@pytest.mark.parametrize("size", [1.2, 100])
+def test_a_spike_does_not_move_the_centre(size):
+    scan = kspace.phantom(96)
+    expected = kspace.centre_of(scan)
+    scan[:, 20, 70] = size * scan.abs().max()
+    assert torch.equal(kspace.centre_of(scan), expected)
 
 
 LINES = torch.arange(96) - 48
@@ -119,12 +137,18 @@ def test_one_coil_needs_no_axis(run_example, tmp_path):
     [
         (lambda file, k: None, "cannot read"),
         (lambda file, k: file.write(b"PK\x03\x04 cut off"), "cannot read"),
-        (lambda file, k: file.write(b"some text"), "as a .npy, .npz or .h5 file"),
+        (lambda file, k: file.write(b"some text"), "as a .npy, .npz, .h5 or .mat file"),
         (lambda file, k: save_h5(file, a=k, b=k), 'no array "kspace"'),
-        (lambda file, k: save_h5(file, **{"dataset/data": k}), "one complex slice"),
+        (lambda file, k: save_h5(file, **{"dataset/data": k}), "ISMRMRD"),
         (lambda file, k: np.savez(file, a=k, b=k), 'no array "kspace"'),
         (lambda file, k: np.save(file, k.real), "float32 values"),
-        (lambda file, k: np.save(file, np.stack([[k, k]] * 2)), "one complex slice"),
+        (lambda file, k: np.save(file, np.stack([[[k, k]] * 2] * 2)), "one complex slice"),
+        (
+            lambda file, k: np.save(file, np.stack([k.T, k.T], -1)),
+            "rows and columns seem to come first",
+        ),
+        (lambda file, k: np.save(file, k * (np.arange(48) % 2 == 0)), "adjacent lines"),
+        (lambda file, k: np.save(file, kspace.phantom(96)[:, 42:]), "with zeros"),
         (lambda file, k: np.save(file, k.transpose(1, 0, 2)), "(coils, rows, columns)"),
         (lambda file, k: np.save(file, kspace.to_images(torch.from_numpy(k))), "an image"),
         (lambda file, k: np.save(file, 0 * k), "too few"),
