@@ -1,4 +1,4 @@
-"""Exported norms hold no float64, and are right in float32 on the runtimes that people ship with."""
+"""Exported norms hold no float64, and are right in float32 on the usual runtimes."""
 
 import onnx
 import onnxruntime

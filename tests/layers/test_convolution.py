@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import complexnorm as cn
 from tests.support import oracle
@@ -155,13 +156,15 @@ def test_real_forms_follow_autocast_and_complex_input_keeps_its_precision(kind, 
     assert ours.weight.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize("form", ["complex", "halves"])
+@pytest.mark.parametrize("form", ["complex", "halves", "last"])
 def test_output_size_is_taken_where_torch_takes_it(form):
     ours, theirs, z = build("ConvTranspose2d", form, stride=(3, 2), padding=1)
     x, z = to_form(z, form), z.to(torch.complex128)
     for size in [(13, 9), (15, 10), torch.Size([2, 6, 14, 10])]:
         assert_close(to_complex(ours(x, size), form), theirs(z, size))
         assert_close(to_complex(ours(z.real, z.imag, output_size=size), "pair"), theirs(z, size))
+    like = to_form(theirs(z, (14, 10)), form)
+    assert ours(x, output_size=like.shape).shape == like.shape
     for size in [(12, 9), (13, 11), (13,)]:
         with pytest.raises(ValueError, match="output_size must exceed"):
             ours(x, output_size=size)
@@ -170,7 +173,7 @@ def test_output_size_is_taken_where_torch_takes_it(form):
 def test_settings_that_are_changed_later_are_followed():
     ours, theirs, z = build("Conv2d")
     for layer in (ours, theirs):
-        layer.dilation, layer.padding, layer.stride = (2, 2), (2, 1), (1, 2)
+        layer.dilation, layer.padding, layer.stride = 2, (2, 1), [2]
     assert_close(ours(z), theirs(z.to(torch.complex128)))
 
 
@@ -204,6 +207,25 @@ def test_casts_keep_the_state_real_and_take_any_memory_format(memory_format):
     expected = {key: value.double() for key, value in model.state_dict().items()}
     model.to(torch.complex128, memory_format=memory_format)
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "constrain",
+    [nn.utils.spectral_norm, parametrizations.spectral_norm, parametrizations.orthogonal],
+)
+def test_constraints_on_a_matrix_are_refused_as_the_weight_is_real(constrain):
+    conv, _, z = build("Conv2d")
+    with pytest.raises(ValueError, match="complex weight"):
+        constrain(conv)(z)
+    with pytest.raises(ValueError, match="complex weight|hooks"):
+        cn.for_inference(conv)
+
+
+def test_weight_norm_is_that_of_the_complex_weight():
+    conv, theirs, z = build("Conv2d", bias=False)
+    parametrizations.weight_norm(conv).parametrizations.weight.original0.data.fill_(1)
+    theirs.weight.data /= theirs.weight.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
+    assert_close(conv(z), theirs(z.to(torch.complex128)))
 
 
 def test_copies_convert_and_fx_leave_it_as_it_is():

@@ -97,6 +97,13 @@ def test_hooks_torchs_convolution_and_unbatched_input_are_refused():
         cn.fuse_conv_bn_eval(conv, norm)
 
 
+def test_a_weight_that_overflows_its_dtype_is_refused():
+    conv, norm = cn.ComplexConv1d(1, 1, 1).half(), cn.ComplexBatchNorm(1, eps=1e-16).eval()
+    norm.running_cov.zero_()
+    with pytest.raises(ValueError, match="overflows"):
+        cn.fuse_conv_bn_eval(conv, norm)
+
+
 @needs_torchscript
 @pytest.mark.parametrize("name", ["ReLU", "slopes", "modReLU"])
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "pair"])

@@ -157,7 +157,7 @@ def split_axis(x: Tensor, axis: int, sizes: list[int]) -> Tensor:
             and torch.onnx.is_in_onnx_export()
         ):
             return x.view(x.shape[:axis] + tuple(sizes) + x.shape[axis:][1:])
-    return x.unflatten(axis, sizes)
+    return torch.unflatten(x, axis, sizes)
 
 
 def parts_first(parts: Tensors, form: Form) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
-from .._core.call import Form
+from .._core.call import LAST, Form
 from .._core.checks import check_layout
 from .._core.forms import check_channels, check_ndim, check_parts, split_axis
 from .._core.torch_private import is_jit_tracing, is_traced
@@ -19,6 +19,7 @@ from .base import Cast, check_dtype, find_proxy, keeping_state_real, real_dtype,
 
 Sizes = int | Sequence[int]
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
+_PER_AXIS = ("stride", "padding", "dilation", "output_padding")
 
 
 def join(re: Tensor, im: Tensor, dim: int, as_halves: bool) -> Tensor:
@@ -57,6 +58,13 @@ class Convolution(nn.Module):
     padding_mode: str
     _needs_batch = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Give each axis its own number, where torch takes one for all."""
+        if name in _PER_AXIS and not isinstance(value, str):
+            value = (value,) if isinstance(value, int) else tuple(value)
+            value *= len(self.kernel_size) if len(value) == 1 else 1
+        super().__setattr__(name, value)
+
     def _take_settings(self, source: Any, layout: str | None) -> None:
         check_layout(layout)
         self.in_channels, self.out_channels = source.in_channels, source.out_channels
@@ -80,7 +88,7 @@ class Convolution(nn.Module):
         is_pair = isinstance(input, (tuple, list))
         if find_proxy(input) is not None:
             if output_size is not None:
-                raise ValueError("torch.fx cannot trace through a convolution with an output_size")
+                raise ValueError("torch.fx cannot trace this layer alone, nor with an output_size")
             extra = list(self.output_padding)
             return (
                 self._on_pair(input, extra)
@@ -95,6 +103,8 @@ class Convolution(nn.Module):
                 ndim, [len(self.stride) + 1 + batch for batch in range(self._needs_batch, 2)]
             )
             check_channels(parts, Form(layout, axis), self.in_channels, "in_channels")
+        if layout == LAST and isinstance(output_size, tuple) and len(output_size) > ndim:
+            output_size = output_size[:-1]  # the shape of another tensor in this layout
         extra = self._output_padding(x.shape[axis + 1 : ndim], output_size)
         if is_pair:
             return tuple([_in_format_of(x, y, axis) for y in self._on_pair(input, extra)])
@@ -208,7 +218,7 @@ class Convolution(nn.Module):
         return super()._apply(keeping_state_real(self, fn), recurse)
 
     def extra_repr(self) -> str:
-        shown = nn.Conv2d.extra_repr(self)  # type: ignore[arg-type]
+        shown: str = nn.Conv2d.extra_repr(self)  # type: ignore[arg-type]
         return shown + (f", layout={self.layout!r}" if self.layout else "")
 
 
@@ -270,9 +280,20 @@ class ComplexConv(Convolution):
     _forward = forward
 
     def _block(self, as_halves: bool) -> tuple[Tensor, Tensor | None]:
+        self._check_constraints()
         (re, im), bias = self.weight.unbind(-1), self.bias
         weight = block_weight([re, -im, im, re], self.transposed, as_halves)
         return weight, bias if bias is None else (bias.t() if as_halves else bias).flatten()
+
+    def _check_constraints(self) -> None:
+        """These would constrain the real view, which is another matrix than the complex weight."""
+        lists: Any = self._modules.get("parametrizations", {})
+        names = [type(each).__name__ for name in lists for each in lists[name]]
+        if "weight_u" in self._buffers or "_SpectralNorm" in names or "_Orthogonal" in names:
+            raise ValueError(
+                "spectral_norm and orthogonal need a complex weight. Use torch's convolution with "
+                "a complex dtype."
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for key in (f"{prefix}weight", f"{prefix}bias"):

@@ -50,7 +50,8 @@ def fuse_conv_bn_eval(conv: nn.Module, norm: nn.Module) -> nn.Module:
     for name, layer in (("conv", conv), ("norm", norm)):
         check_nothing_is_lost("fuse_conv_bn_eval", name, layer)
     with torch.no_grad():
-        matrix, mean, offset = affine_map(spec, state, norm.num_features, conv.weight.double())
+        like = next(conv.parameters()).new_empty(0, dtype=torch.float64)
+        matrix, mean, offset = affine_map(spec, state, norm.num_features, like)
         offset = offset - (matrix @ mean.unsqueeze(-1)).squeeze(-1)
         return FoldedConv(conv, (matrix, offset), copy.deepcopy(activation_of(norm))).eval()
 
@@ -63,18 +64,23 @@ class FoldedConv(Convolution):
     ) -> None:
         """`then` is the float64 matrix and offset of each of the output's channels."""
         super().__init__()
+        conv._check_constraints()
         self._take_settings(conv, conv.layout)
         self._needs_batch = then is not None  # as the norm did
         # The order that its own layout needs, so that an exported graph has nothing to rearrange.
         self.holds_halves = conv.layout == "halves" and conv.groups == 1
         re, im = conv.weight.unbind(-1)
-        taps, bias = torch.stack([re, -im, im, re], -1), conv.bias
+        taps = torch.stack([re, -im, im, re], -1)
+        bias: Tensor | None = conv.bias
         if then is not None:
             taps = (_for_each_tap(then[0], conv) @ taps.double().unflatten(-1, (2, 2))).flatten(-2)
             bias = then[1] + (0 if bias is None else (then[0] * bias.unsqueeze(1)).sum(-1))
 
         def parameter(value: Tensor) -> nn.Parameter:
-            return nn.Parameter(value.detach().to(conv.weight.dtype))
+            rounded = value.detach().to(re.dtype)
+            if not value.is_meta and (rounded.isinf() & value.isfinite()).any():
+                raise ValueError(f"conv must have a wider dtype, as folding overflows {re.dtype}")
+            return nn.Parameter(rounded)
 
         self.weight = parameter(
             block_weight(list(taps.unbind(-1)), conv.transposed, self.holds_halves)

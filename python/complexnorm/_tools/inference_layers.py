@@ -125,7 +125,10 @@ def plain_arithmetic(
 
 def check_nothing_is_lost(tool: str, title: str, layer: Any) -> None:
     if type(layer).forward is not type(layer)._forward or not call_is_only_forward(layer):
-        raise ValueError(f"{tool} cannot keep the hooks or the own forward of {title}")
+        raise ValueError(
+            f"{tool} cannot keep the hooks or the own forward of {title}. Pruning and the older "
+            "weight_norm are hooks too, until they are removed."
+        )
 
 
 class InferenceNorm(nn.Module):

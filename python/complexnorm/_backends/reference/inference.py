@@ -103,7 +103,7 @@ def _normalized(
     given_re, given_im = re, im
     if about_mean:  # this difference is exact where the mean is large
         re, im = re - re[..., :1], im - im[..., :1]
-    least = math.sqrt(eps) / 16
+    least = min(max(math.sqrt(eps), 1e-30), 1e30) / 16
     size_re, size_im = (
         re.abs().amax(-1, True).clamp(min=least),
         im.abs().amax(-1, True).clamp(min=least),
