@@ -115,7 +115,7 @@ def _passes_row(case: Case, device: torch.device, copy_bandwidth: float) -> list
 
 def _copy_bandwidth(device: torch.device) -> float:
     source, target = torch.randn(2, _ROUND_BYTES // 4, device=device)
-    return 2 * source.nbytes / measure({"": lambda: target.copy_(source)}, _SECONDS)[""].median
+    return 2 * int(source.nbytes) / measure({"": lambda: target.copy_(source)}, _SECONDS)[""].median
 
 
 def main() -> None:

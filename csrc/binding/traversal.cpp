@@ -35,6 +35,12 @@ Traversal::Traversal(std::initializer_list<const ComplexTensor*> tensors) {
   geometry_.dense_rows = std::all_of(views_.begin(), views_.end(), [&](const View& view) {
     return !view || view.outer_stride == row;
   });
+  const auto holds_halves = [&](const View& view) {
+    const int64_t gap = uintptr_t(view.im) - uintptr_t(view.re);
+    return !view || (view.outer_stride == 2 * row && gap == row * size_of(geometry_.dtype));
+  };
+  geometry_.narrow_halves = (row == 2 || row == 4) && geometry_.dtype != DType::kFloat64 &&
+                            std::all_of(views_.begin(), views_.end(), holds_halves);
 }
 
 // Takes the geometry from the model, and returns whether the model itself fits it. The sample axes

@@ -53,7 +53,7 @@ CN_INLINE Moments to_moments(const OffsetSums<double>& sums, const Vec2<double>&
 // them, and its determinant what remains when the correlation is. If those steps cancel at most 8
 // bits, the whitening matrix is still more accurate than 16-bit output can show. float32 output
 // allows 2 bits. Sums that have overflowed fail the test, and so do those of subnormal squares,
-// whose lost digits a float64 running covariance would show.
+// whose lost digits a float64 running covariance would show. A variance under 1e-45 may pass as 0.
 CN_INLINE bool is_accurate_in_float32(const OffsetSums<double>& sums, const Moments& moments,
                                       bool is_16_bit) {
   const double least_remainder = is_16_bit ? 0x1p-8 : 0x1p-2, least_sum = moments.count * 0x1p-110;

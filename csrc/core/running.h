@@ -19,7 +19,11 @@ CN_INLINE StatisticsOf<T> running_statistics(const RunningStatistics& running, c
   Mat2<T> v = running.covariance.matrix(c);
   v.xy = v.yx = statistic == Statistic::kSplit ? T(0) : (v.xy + v.yx) * 0.5;
   const double floor = running.covariance.dtype == DType::kFloat64 ? kFloat64Floor : kFloat32Floor;
-  return {T(0), running.mean.vector(c), v, inverse_root(as_used(v, statistic), eps, floor)};
+  // Rounding, or a checkpoint from elsewhere, may have left a matrix that is no covariance.
+  Mat2<T> used = as_used(v, statistic);
+  T product = at_least(used.xx, T(0)) * at_least(used.yy, T(0));
+  used.xy = select(product < used.xy * used.xy, copy_sign(square_root(product), used.xy), used.xy);
+  return {T(0), running.mean.vector(c), v, inverse_root(used, eps, floor)};
 }
 
 // How a batch enters the running statistics.

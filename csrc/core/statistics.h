@@ -50,9 +50,7 @@ constexpr double kFloat32Floor = 0x1p-22;
 // (V + eps I)^(-1/2) = adj(M + s I) / (s t), where M = V + eps I, s^2 = det M, t^2 = tr M + 2 s.
 template <class T>
 CN_INLINE Mat2<T> inverse_root(const Mat2<T>& v, double eps, double floor) {
-  T a = at_least(v.xx, T(0)), d = at_least(v.yy, T(0));
-  T largest = square_root(a * d);
-  T b = select(a * d < v.xy * v.xy, select(v.xy < T(0), -largest, largest), v.xy);
+  T a = at_least(v.xx, T(0)), b = v.xy, d = at_least(v.yy, T(0));
   // Expanded, so that eps is not rounded away beside a large variance.
   T det = at_least(a * d - b * b, T(0)) + (a + d) * eps + eps * eps;
   T s = square_root(at_least(det, a * floor * d));

@@ -23,6 +23,8 @@ struct Geometry {
   bool interleaved;  // im == re + 1 in every view
   bool dense_rows;   // outer_stride == channels * inner * step() in every view
   int64_t batches = 1, set_channels = 1;
+  // In every view, rows of 2 or 4 real parts alternate with their imaginary ones. Never in float64.
+  bool narrow_halves = false;
 
   // Scalars from one sample of a plane to the next.
   CN_INLINE int64_t step() const { return interleaved ? 2 : 1; }

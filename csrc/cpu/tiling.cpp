@@ -17,6 +17,9 @@ constexpr int64_t kStretchSamples = 2048;
 // So many rows repay the scalar work on a further column.
 constexpr int64_t kRowsForColumn = 16;
 
+// The columns into which narrow halves are folded. They must be whole packs, and one is slower.
+constexpr int64_t kFoldedHalves = 4 * kWidestVector;
+
 // In so long a plane, the cache lines that it shares with its neighbours are few.
 constexpr int64_t kLongPlane = 1024;
 
@@ -73,6 +76,8 @@ void Tiling::cut_columns() {
     const int64_t fills_vectors = kWidestVector / std::gcd(width, kWidestVector);
     const int64_t most = std::min(kMaxColumns / width, geometry_.outer / kRowsForColumn);
     fold_ = std::clamp<int64_t>(most, 1, fills_vectors);
+  } else if (geometry_.narrow_halves && geometry_.outer * width >= kRowsForColumn * kFoldedHalves) {
+    fold_ = kFoldedHalves / width;
   }
   const int64_t block_width = std::min(width, block_channels_ * geometry_.inner) * fold_;
   streams_ &=

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import complexnorm as cn
 from complexnorm import ops
-from tests.support import binding, oracle
+from tests.support import binding, mod_relu, oracle
 from tests.support.forms import (
     FORMS,
     as_leaf,
@@ -20,6 +20,7 @@ from tests.support.forms import (
     to_complex,
     to_form,
 )
+from tests.support.per_sample import Norm
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -216,3 +217,44 @@ def test_planes_with_gaps_between_them_are_not_copied(plane, device):
         moments = binding.moments(x)
     assert not copies
     oracle.assert_close(moments[:, 1:3], oracle.moments(x)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(601, 2), (256, 4), (301, 2, 2), (17001, 2)], ids=str)
+def test_narrow_halves_whose_rows_are_folded(shape, dtype, device, isa):
+    x, g = (to_form(oracle.sample(shape, device, seed=seed), "halves", dtype) for seed in (0, 1))
+    check_against_oracle(x, g, "halves", dtype, training=True, slope=0.25, inplace=True)
+    mod_relu.check(x, g, mod_relu.biases(shape[1], device=device), "halves", dtype)
+    Norm((3, shape[1], 700), 2).check_sample(device, "halves", dtype, channels_last)
+
+
+@pytest.mark.cpu_kernels
+def test_narrow_halves_are_folded_also_in_waves(isa):
+    """Rows with a gap between them are not folded, and so are summed in another order."""
+    x = to_form(oracle.sample((2000, 4)), "halves")
+    cn.scratch.reset_peak()
+    expected = binding.moments(x, "halves")
+    cn.scratch.set_limit(cn.scratch.stats()["peak"] // 2)
+    assert torch.equal(binding.moments(x, "halves"), expected)
+    cn.scratch.set_limit(None)
+    assert not torch.equal(binding.moments(x.repeat(1, 2)[:, :8], "halves"), expected)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("slope", [None, 0.25])
+def test_an_activation_does_not_take_small_groups_from_the_engine_of_rows(slope):
+    """Rows need scratch for their columns alone. Cells would take half the input, 256 KiB."""
+    norm = Norm((1024, 64), 8, slope=slope)
+    cn.scratch.reset_peak()
+    norm.ours(norm.sample("cpu"), "complex", *norm.parameters("cpu"))
+    assert cn.scratch.stats()["peak"] < 64 << 10
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("correlation", "is_exact"), [(0.3, False), (0.99, True)])
+def test_long_planes_are_summed_in_float32_unless_they_are_correlated(correlation, is_exact, isa):
+    re, noise = torch.randn(2, 1, 1, 4096)
+    z = torch.complex(re, correlation * re + (1 - correlation**2) ** 0.5 * noise)
+    found = binding.moments(z)[0, 3:] / 4096
+    error = (found - oracle.moments(z)[1].flatten()[[0, 1, 3]]).abs().max()
+    assert (error < 1e-13) == is_exact

@@ -130,7 +130,7 @@ def test_tensor_without_storage_is_refused(device):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_statistics_hold_what_the_manual_says_in_both_modes(training, device):
+def test_statistics_hold_what_the_manual_says_in_both_modes(training, device, on_cuda_kernels):
     x, state = oracle.sample((4, 3, 5), device), oracle.random_state(3, device)
     running = (None, None) if training else (state["running_mean"], state["running_cov"].mT)
     (y,), statistics = raw.batch_norm([x], None, None, None, None, *running, 0.1, True, 0, 0, 1)
@@ -140,7 +140,10 @@ def test_statistics_hold_what_the_manual_says_in_both_modes(training, device):
     for found, expected in zip(
         (mean, cov), oracle.moments(x) if training else running, strict=True
     ):
-        oracle.assert_close(found, expected, torch.float64)
+        is_summed_in_float32 = training and on_cuda_kernels
+        oracle.assert_close(
+            found, expected, torch.float32 if is_summed_in_float32 else torch.float64
+        )
     regularised = cov + 0.1 * torch.eye(2, device=device, dtype=torch.float64)
     oracle.assert_close(whitening @ whitening, regularised.inverse(), torch.float64)
     oracle.assert_close(y, oracle.batch_norm(x, *running, training=training, eps=0.1))

@@ -150,9 +150,9 @@ def test_state_of_any_dtype_works_with_input_of_any_dtype(dtype, state_dtype, de
         y = ops.complex_batch_norm(x, **state, training=training)
         assert y[0].dtype == dtype
         oracle.assert_close(to_complex(y, "pair"), exact, dtype)
-    oracle.assert_close(state["running_mean"], mean, state_dtype)
-    (found,), (expected,) = torch.autograd.grad(y, weight, x), torch.autograd.grad(exact, weight, z)
     coarser = max(state_dtype, torch.promote_types(dtype, torch.float32), key=oracle.TOLERANCE.get)
+    oracle.assert_close(state["running_mean"], mean, coarser)  # its sums may be in float32
+    (found,), (expected,) = torch.autograd.grad(y, weight, x), torch.autograd.grad(exact, weight, z)
     oracle.assert_close(found, expected, coarser)
 
 

@@ -6,6 +6,7 @@
 #include "cpu/simd/columns.h"
 #include "cpu/simd/finish.h"
 #include "cpu/simd/mod_relu.h"
+#include "cpu/simd/narrow_halves.h"
 #include "cpu/simd/operand.h"
 #include "cpu/simd/planes.h"
 #include "cpu/simd/rows.h"
@@ -35,29 +36,50 @@ struct Variants {
   static constexpr Passes<Real> kPasses{Loops::moments, forward, gradient_sums, backward};
 };
 
-// Calls visit(a null pointer to the geometry's Operand). Real must suit its dtype.
+// Calls visit(a value of the dtype), which must suit Real.
+template <class Real, class Visit>
+auto with_stored_as(DType dtype, Visit visit) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (dtype == DType::kFloat16) return visit(Float16{});
+    if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  }
+  return visit(Real{});
+}
+
+// Calls visit(a null pointer to the geometry's Operand).
 template <class Isa, class Real, class Visit>
 auto with_operand(const Geometry& geometry, Visit visit) {
-  const auto with_stored = [&](auto stored) {
+  return with_stored_as<Real>(geometry.dtype, [&](auto stored) {
     using Stored = decltype(stored);
     return geometry.interleaved ? visit(static_cast<Operand<Isa, Stored, true>*>(nullptr))
                                 : visit(static_cast<Operand<Isa, Stored, false>*>(nullptr));
-  };
+  });
+}
+
+// The same for columns order, which has one more operand.
+template <class Isa, class Real, class Visit>
+auto with_column_operand(const Geometry& geometry, Visit visit) {
   if constexpr (std::is_same_v<Real, float>) {
-    if (geometry.dtype == DType::kFloat16) return with_stored(Float16{});
-    if (geometry.dtype == DType::kBFloat16) return with_stored(BFloat16{});
+    if (geometry.narrow_halves) {
+      return with_stored_as<Real>(geometry.dtype, [&](auto stored) {
+        return visit(static_cast<NarrowHalves<Isa, decltype(stored)>*>(nullptr));
+      });
+    }
   }
-  return with_stored(Real{});
+  return with_operand<Isa, Real>(geometry, visit);
 }
 
 template <class Isa, class Real>
 Kernels<Real> kernels_for(const Geometry& geometry, Order order) {
-  return with_operand<Isa, Real>(geometry, [&](auto* operand) {
-    using AnyOperand = std::remove_pointer_t<decltype(operand)>;
-    return Kernels<Real>{order == Order::kPlanes ? Variants<Planes<AnyOperand>>::kPasses
-                                                 : Variants<Columns<AnyOperand>>::kPasses,
-                         Finish<Isa, Real>::kFinishers};
-  });
+  const auto planes = [](auto* operand) {
+    return Variants<Planes<std::decay_t<decltype(*operand)>>>::kPasses;
+  };
+  const auto columns = [](auto* operand) {
+    return Variants<Columns<std::decay_t<decltype(*operand)>>>::kPasses;
+  };
+  return {order == Order::kPlanes ? with_operand<Isa, Real>(geometry, planes)
+                                  : with_column_operand<Isa, Real>(geometry, columns),
+          Finish<Isa, Real>::kFinishers};
 }
 
 template <class Loops, class Algebra>
@@ -98,13 +120,19 @@ RowKernels<Real> row_kernels_for(const Geometry& geometry, bool runs_are_channel
 
 template <class Isa>
 ModReluPasses mod_relu_for(const Geometry& geometry, Order order) {
-  const auto choose = [&](auto* operand) {
-    using Loops = ModRelu<std::remove_pointer_t<decltype(operand)>>;
-    return order == Order::kPlanes ? ModReluPasses{Loops::planes_forward, Loops::planes_backward}
-                                   : ModReluPasses{Loops::columns_forward, Loops::columns_backward};
+  const auto planes = [](auto* operand) {
+    using Loops = ModRelu<std::decay_t<decltype(*operand)>>;
+    return ModReluPasses{Loops::planes_forward, Loops::planes_backward};
   };
-  return geometry.dtype == DType::kFloat64 ? with_operand<Isa, double>(geometry, choose)
-                                           : with_operand<Isa, float>(geometry, choose);
+  const auto columns = [](auto* operand) {
+    using Loops = ModRelu<std::decay_t<decltype(*operand)>>;
+    return ModReluPasses{Loops::columns_forward, Loops::columns_backward};
+  };
+  const auto choose = [&](auto real) {
+    return order == Order::kPlanes ? with_operand<Isa, decltype(real)>(geometry, planes)
+                                   : with_column_operand<Isa, decltype(real)>(geometry, columns);
+  };
+  return geometry.dtype == DType::kFloat64 ? choose(double{}) : choose(float{});
 }
 
 template <class Isa>
