@@ -22,8 +22,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), namespace)
 
 
+def test_the_manual_stays_short():
+    assert len(PAGES[1:]) <= 12
+    assert sum(len(page.read_text().split()) for page in PAGES[1:]) <= 13_000
+
+
 def test_links_resolve():
-    for page in PAGES:
+    others = ("CHANGELOG.md", "csrc/README.md", "csrc/cuda/README.md", "benchmarks/README.md")
+    for page in [*PAGES, *(ROOT / name for name in others)]:
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name} links to {file}"
