@@ -97,7 +97,7 @@ def prepare_environment(rehearse: bool) -> None:
     os.environ.update(
         PYTHONPATH=str(BUILT),
         PYTHONUNBUFFERED="1",
-        PATH=os.pathsep.join([*([f"{CUDA_HOME}/bin"] if CUDA_HOME else []), *os.get_exec_path()]),
+        PATH=os.pathsep.join([*os.get_exec_path(), *([f"{CUDA_HOME}/bin"] if CUDA_HOME else [])]),
         TORCH_CUDA_ARCH_LIST=";".join(f"{a}.{b}" for a, b in sorted(cards)) or "9.0",
         # With this, a sanitizer's report names the source line. It changes no optimisation.
         NVCC_APPEND_FLAGS=f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo".strip(),

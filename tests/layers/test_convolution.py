@@ -134,12 +134,14 @@ def test_it_starts_as_torchs_layer_does(kind):
 
 
 @every_kind
-def test_channels_last_data_is_not_copied_either_way(kind):
+@pytest.mark.parametrize("entries", [slice(None), 0], ids=["batched", "unbatched"])
+def test_channels_last_data_is_not_copied_either_way(kind, entries):
     ours, _, z = build(kind)
-    x, saved = as_leaf(channels_last(z)), []
+    x, saved = as_leaf(channels_last(z)[entries]), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = ours(x)
-    assert x.data_ptr() in [tensor.data_ptr() for tensor in saved]
+    (read,) = [tensor for tensor in saved if tensor.data_ptr() == x.data_ptr()]
+    assert read.stride(0) == 2 * z[0].numel()  # or torch would not take it for channels-last
     assert torch.autograd.grad(y, x, y.detach())[0].stride() == x.stride()
 
 

@@ -13,7 +13,7 @@ from torch.types import Device
 
 from .._core.call import LAST, Form
 from .._core.checks import check_layout
-from .._core.forms import check_channels, check_ndim, check_parts, split_axis
+from .._core.forms import as_input, check_channels, check_ndim, check_parts, split_axis
 from .._core.torch_private import is_jit_tracing, is_traced
 from .base import Cast, check_dtype, find_proxy, keeping_state_real, real_dtype, record_call
 
@@ -105,6 +105,9 @@ class Convolution(nn.Module):
             check_channels(parts, Form(layout, axis), self.in_channels, "in_channels")
         if layout == LAST and isinstance(output_size, tuple) and len(output_size) > ndim:
             output_size = output_size[:-1]  # the shape of another tensor in this layout
+        if axis == 0:  # torch would add the batch's axis in a way that loses channels-last
+            y = self._compute(as_input(tuple([each[None] for each in parts])), None, output_size)
+            return tuple([each.squeeze(0) for each in y]) if is_pair else y.squeeze(0)
         extra = self._output_padding(x.shape[axis + 1 : ndim], output_size)
         if is_pair:
             return tuple([_in_format_of(x, y, axis) for y in self._on_pair(input, extra)])
