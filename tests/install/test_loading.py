@@ -169,4 +169,4 @@ def test_every_source_file_is_one_that_builds_see():
     present = {
         path.relative_to(settings.CSRC).as_posix() for path in settings.CSRC.rglob("[!.]*.*")
     }
-    assert present - {"cuda/README.md"} == set(settings.source_files(settings.CSRC))
+    assert present - {"README.md", "cuda/README.md"} == set(settings.source_files(settings.CSRC))

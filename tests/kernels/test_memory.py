@@ -59,7 +59,8 @@ def test_two_thousand_steps_leave_memory_flat(training, backward, inplace, devic
                 y.backward(x.detach())
         return live_tensors(), resident_bytes(), allocated_bytes()
 
-    before, after = run(200), run(2_000)
+    run(100)  # glibc maps the first list of all objects, and keeps the second in its heap
+    before, after = run(100), run(2_000)
     assert after[0] == before[0]
     assert after[1] - before[1] < 2**19
     assert after[2] - before[2] < 2_000 * 16  # less than malloc's smallest block for each step
