@@ -69,7 +69,7 @@ CN_DEVICE SummedBlock sum_offsets(const Order& order, const Operand<typename Ord
   if constexpr (std::is_same_v<T, float>) {
     own = central_pivot(order, x);
   } else {
-    own = cast<T>(order.sample(x, 0));
+    own = order.reports() ? cast<T>(order.sample(x, 0)) : Vec2<T>{};
   }
   const Vec2<T>& pivot = share_per_slot(order, [&] { return own; });
   unsigned count = 0;  // enough for a block of 2^40 samples
@@ -107,7 +107,8 @@ CN_DEVICE Moments reduce_moments(const Order& order, const View& input) {
                      is_accurate_in_float32(quick.offsets, quick.moments, F::kIs16Bit)};
     });
     if (!__syncthreads_or(order.reports() && !first.is_accurate)) return first.moments;
-    const SummedBlock exact = sum_offsets<double>(order, x, per_thread);
+    // The operand is made anew, as keeping it through the first pass would spill.
+    const SummedBlock exact = sum_offsets<double>(order, order.operand(input), per_thread);
     // A column that has passed keeps its result. Its bits would otherwise depend on its neighbours,
     // which differ with the scratch limit.
     if (first.is_accurate) return first.moments;
