@@ -10,7 +10,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from .call import COMPLEX_OR_PAIR, HALVES, LAST, Form, channels_of, count_samples
 from .checks import REAL_DTYPES, check_memory, describe
 from .packing import Tensors
-from .torch_private import is_jit_tracing, is_traced
+from .torch_private import is_traced, under_onnx_export
 
 Input = Tensor | tuple[Tensor, Tensor]
 
@@ -151,11 +151,7 @@ def split_axis(x: Tensor, axis: int, sizes: list[int]) -> Tensor:
     """As `unflatten`, after which the TorchScript exporter to ONNX takes every size for fixed."""
     # TorchScript skips what follows only if this test stands alone.
     if not is_scripting():  # noqa: SIM102
-        if (
-            not torch.compiler.is_compiling()
-            and is_jit_tracing()
-            and torch.onnx.is_in_onnx_export()
-        ):
+        if under_onnx_export():
             return x.view(x.shape[:axis] + tuple(sizes) + x.shape[axis:][1:])
     return torch.unflatten(x, axis, sizes)
 

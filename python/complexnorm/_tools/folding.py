@@ -11,7 +11,8 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from .._backends.reference.inference import affine_map
 from .._layers.activation import activation_of, is_plain_prelu, treats_all_values_alike
 from .._layers.batch_norm import ComplexBatchNorm
-from .._layers.convolution import ComplexConv, Convolution, block_weight, join, reorder
+from .._layers.block_convolution import Convolution, block_weight, join, reorder
+from .._layers.convolution import ComplexConv
 from .inference_layers import check_nothing_is_lost, plain_arithmetic
 
 

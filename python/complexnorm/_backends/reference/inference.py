@@ -118,30 +118,32 @@ def _normalized(
     if not scale:
         return x_re * size_re * 16, x_im * size_im * 16
 
-    a, d = _variance(re, re, correction), _variance(im, im, correction)
+    a, d = _covariance(re, re, correction), _covariance(im, im, correction)
     e = _relative_eps(least, size_re)
     if statistic == "split":
         return x_re / (a + e).sqrt(), x_im / (d + _relative_eps(least, size_im)).sqrt()
     if statistic == "circular":
-        return x_re / (a + d + e).sqrt(), x_im / (a + d + e).sqrt()
+        deviation = (a + d + e).sqrt()
+        return x_re / deviation, x_im / deviation
     # With im = k re + rest, the determinant a d - b^2 is a times the variance of the rest. So the
     # formula of `inverse_root` can be written without a difference, but for that in the rest.
-    b = _variance(re, im, correction)
-    k = b / a.clamp(min=1e-30)
+    b = _covariance(re, im, correction)
+    positive_a = a.clamp(min=1e-30)
+    k = b / positive_a
     rest = im - k * re
     # A second projection takes out what the rounding of k and of the means has left.
-    rest = rest - _variance(re, rest, correction) / a.clamp(min=1e-30) * re
+    rest = rest - _covariance(re, rest, correction) / positive_a * re
     rest = rest - rest.mean(-1, True) if about_mean else rest
     x_rest = x_im - k * x_re if keeps_mean else rest
-    rest_variance = _variance(rest, rest, correction)
+    rest_variance = _covariance(rest, rest, correction)
     s = (a * rest_variance + e * (a + d + e)).sqrt()
     divisor = s * (a + d + 2 * (e + s)).sqrt()
-    return ((rest_variance + e + s) * x_re - b * x_rest) / divisor, (
-        a * x_rest + (e + s) * x_im
-    ) / divisor
+    y_re = (rest_variance + e + s) * x_re - b * x_rest
+    y_im = a * x_rest + (e + s) * x_im
+    return y_re / divisor, y_im / divisor
 
 
-def _variance(x: Tensor, y: Tensor, correction: int) -> Tensor:
+def _covariance(x: Tensor, y: Tensor, correction: int) -> Tensor:
     return (
         (x * y).sum(-1, True) / (x.size(-1) - correction) if correction else (x * y).mean(-1, True)
     )
