@@ -36,6 +36,53 @@ def test_known_layer_with_renamed_buffers_is_converted():
     assert_matches(dict(layer.named_buffers()), dict(kind(3).named_buffers()))
 
 
+class EarlyComplexPyTorch(nn.Module):
+    """Its mean is real, and it takes two arguments."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.eps, self.momentum, self.track_running_stats = 1e-5, 0.1, True
+        diagonal = torch.tensor([2**0.5, 2**0.5, 0]).repeat(channels, 1)
+        self.weight = nn.Parameter(diagonal.clone())
+        self.bias = nn.Parameter(torch.zeros(channels, 2))
+        self.register_buffer("running_mean", torch.zeros(channels, 2))
+        self.register_buffer("running_covar", diagonal)
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    def forward(self, re, im):
+        re, im = re.movedim(1, -1), im.movedim(1, -1)
+        axes, count = tuple(range(re.ndim - 1)), re.numel() / re.size(-1)
+        mean = self.running_mean
+        if self.training:
+            mean = torch.stack([re.mean(axes), im.mean(axes)], 1)
+        re, im = re - mean[:, 0], im - mean[:, 1]
+        rr, ii, ri = self.running_covar.unbind(1)
+        if self.training:
+            rr, ii = (part.var(dim=axes, unbiased=False) for part in (re, im))
+            ri = (re * im).mean(axes)
+        rr, ii = rr + self.eps, ii + self.eps
+        if self.training:
+            self.num_batches_tracked += 1
+            unbiased = torch.stack([rr, ii, ri], 1) * count / (count - 1)
+            self.running_mean = self.running_mean.lerp(mean, self.momentum)
+            self.running_covar = self.running_covar.lerp(unbiased, self.momentum)
+        re, im = stand_ins.whiten(re, im, rr, ri, ii)
+        (rr, ii, ri), bias = self.weight.unbind(1), self.bias.unbind(1)
+        y_re, y_im = rr * re + ri * im + bias[0], ri * re + ii * im + bias[1]
+        return y_re.movedim(-1, 1), y_im.movedim(-1, 1)
+
+
+@pytest.mark.filterwarnings("error:.*runs its own forward")
+@pytest.mark.parametrize("shape", [(9, 3), (4, 3, 2, 5)])
+def test_early_complexpytorch_is_converted(shape):
+    truth = randomize(EarlyComplexPyTorch(3))
+    layer = pickle.loads(pickle.dumps(cn.convert(copy.deepcopy(truth))))
+    assert isinstance(layer, cn.ComplexNorm)
+    originals.assert_same_function(layer, truth, "se_dcunet", shape)  # which is called alike
+    layer.reset_parameters()
+    assert_matches(layer.state_dict(), EarlyComplexPyTorch(3).state_dict())
+
+
 @pytest.mark.parametrize(
     ("holder", "form"),
     [*((holder, "axis 1") for holder in HOLDERS), *(("named", form) for form in FORMS)],
@@ -84,9 +131,17 @@ def test_table_groups_equal_rows_and_ends_with_the_counts(capsys):
         "0 and 1 more Dccrn converted as se_dcunet",
         "2 ComplexBatchNorm ours already",
         "3 and 2 more Gained left alone, because its output differs from that of se_dcunet",
+        "For an edited copy of a known norm, undo the edit or use compat.drop_in. "
         "To vouch for a rule of your own, pass an example and rules={Gained: rule}.",
         "In all: 2 converted, 1 ours already, 3 left alone",
     ]
+
+
+def test_table_does_not_advise_a_rule_to_one_who_gave_it(capsys):
+    example, rules = (torch.randn(4, 6, 5, 5),), {Gained: lambda _, x: x}
+    with pytest.warns(UserWarning, match="Your rule is not used"):
+        cn.convert(Gained(6), example=example, rules=rules, verbose=True)
+    assert "rules=" not in capsys.readouterr().out
 
 
 def test_block_with_the_name_of_a_norm_is_no_complaint():
@@ -98,7 +153,7 @@ def test_block_with_the_name_of_a_norm_is_no_complaint():
 
 
 def test_model_that_ends_without_a_layer_of_ours_gets_a_warning_or_the_table(capsys):
-    with pytest.warns(UserWarning, match="found no layer"):
+    with pytest.warns(UserWarning, match=r"found no layer .* none of ours\.$"):
         cn.convert(nn.BatchNorm2d(3), strict=True)
     cn.convert(nn.BatchNorm2d(3), verbose=True)
     assert "found no complex norm" in capsys.readouterr().out

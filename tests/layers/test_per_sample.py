@@ -105,6 +105,7 @@ Z = torch.ones(2, 4, 3, dtype=torch.complex64)
         (lambda: cn.ComplexGroupNorm(2, 4, activation=nn.PReLU(2)), ValueError, "1 or 4 slopes"),
         (lambda: cn.ComplexGroupNorm(2, 4, dtype=torch.int32), TypeError, "dtype must be"),
         (lambda: cn.ComplexGroupNorm(2, 6)(Z), ValueError, "6 complex channels on axis 1, got 4"),
+        (lambda: cn.ComplexGroupNorm(2, 4, layout="halves")(Z.real), ValueError, "a size of 8"),
         (lambda: cn.ComplexGroupNorm(2, 4)(Z[0, :, 0]), ValueError, "a batch and a channel axis"),
         (lambda: cn.ComplexGroupNorm(2, 4)(Z.real), ValueError, "no layout"),
         (lambda: cn.ComplexGroupNorm(4, 4)(Z[:1, :, :1]), ValueError, "more than 1 value"),

@@ -96,9 +96,14 @@ def check_channels(parts: Tensors, form: Form, expected: int | None, name: str =
     if form.layout == HALVES and shape[axis] % 2:
         raise ValueError(f'input must have 2C channels for layout="halves", got {shape[axis]}')
     if expected is not None and channels_of(parts, form) != expected:
+        hint = (
+            f". As halves, {expected} take a size of {2 * expected}"
+            if form.layout == HALVES
+            else ""
+        )
         raise ValueError(
             f"input must have {name and name + '='}{expected} complex channels on axis "
-            f"{axis}, got {channels_of(parts, form)} in shape {tuple(shape)}"
+            f"{axis}, got {channels_of(parts, form)} in shape {tuple(shape)}{hint}"
         )
 
 

@@ -83,7 +83,7 @@ def convert(
     elif not problems and all(row.verdict == LEFT for row in rows):
         warnings.warn(
             "complexnorm.convert found no layer that it can convert, and the model has none of "
-            "ours. With verbose=True it lists what it looked at.",
+            "ours." + (" With verbose=True it says why." if rows else ""),
             stacklevel=2,
         )
 
@@ -204,9 +204,12 @@ def _grouped(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def _how_to_vouch(rows: Sequence[Row]) -> str:
+def _advice(rows: Sequence[Row]) -> str:
     rules = ", ".join(dict.fromkeys(f"{row.kind}: rule" for row in rows))
-    return f"To vouch for a rule of your own, pass an example and rules={{{rules}}}."
+    return (
+        "For an edited copy of a known norm, undo the edit or use compat.drop_in. "
+        f"To vouch for a rule of your own, pass an example and rules={{{rules}}}."
+    )
 
 
 def complaints(rows: Sequence[Row], unused_rules: Sequence[type]) -> list[str]:
@@ -215,7 +218,7 @@ def complaints(rows: Sequence[Row], unused_rules: Sequence[type]) -> list[str]:
         for k in unused_rules
     ]
     for row in _grouped([row for row in rows if row.verdict == LEFT and row.is_expected]):
-        advice = "Your rule is not used." if row.has_own_rule else _how_to_vouch([row])
+        advice = "Your rule is not used." if row.has_own_rule else _advice([row])
         found.append(f"{row.path} ({row.kind}) is {row.outcome()}. {advice}")
     return found
 
@@ -229,8 +232,8 @@ def table(rows: Sequence[Row]) -> str:
     ]
     paths, kinds = (max(len(line[column]) for line in cells) for column in range(2))
     lines = [f"{path:{paths}}  {kind:{kinds}}  {outcome}" for path, kind, outcome in cells]
-    if left := [row for row in rows if row.verdict == LEFT]:
-        lines.append(_how_to_vouch(left))
+    if left := [row for row in rows if row.verdict == LEFT and not row.has_own_rule]:
+        lines.append(_advice(left))
     counts = Counter(row.verdict for row in rows)
     total = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
     return "\n".join([*lines, f"In all: {total}"])

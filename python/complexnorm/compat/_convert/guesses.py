@@ -16,7 +16,7 @@ from ..._core.checks import tensors_in
 from ..._core.torch_private import is_stored
 from ..._layers.base import tensor_of
 from .._drop_ins.formats import PARAMETERS, STYLES, Names, StateFormat, Style
-from .._drop_ins.libraries import LIBRARIES, Library
+from .._drop_ins.libraries import CONVERTIBLE, Library
 from .._drop_ins.library_norm import LibraryNorm, Path, member_at
 from .._drop_ins.two_norms import kind_of_real, split_norm
 from .calls import Call, Signature, arguments_for, map_parts
@@ -139,7 +139,7 @@ _NORM = re.compile(r"(?i:norm(?!al(?!i)))|(?<![A-Z]{2})[BGIL]N(?![A-Za-z])")
 _COMPLEX = re.compile(r"(?i:complex|cplx|cvnn|radial)|\.(c|C|CV)(?=[A-Z][a-z]|BN|LN|RMS)")
 _IMAGINARY = re.compile(r"(?i)(^|_)(i|im|imag|imaginary)($|_)")
 _REAL = re.compile(r"(?i)(^|_)(r|re|real)($|_)")
-_ANY_SPLIT = LIBRARIES["asteroid"]  # the rows of split layers differ only in names
+_ANY_SPLIT = CONVERTIBLE["asteroid"]  # the rows of split layers differ only in names
 
 
 def is_small(module: nn.Module) -> bool:
@@ -186,7 +186,9 @@ def library_norms(module: nn.Module) -> Iterator[tuple[str, LibraryNorm]]:
         return
     package = type(module).__module__.partition(".")[0].lower()
     seen = []
-    for name, library in sorted(LIBRARIES.items(), key=lambda row: not row[0].startswith(package)):
+    for name, library in sorted(
+        CONVERTIBLE.items(), key=lambda row: not row[0].startswith(package)
+    ):
         formula = library.state, library.conventions, library.counts, library.kind
         if not library.children and formula not in seen:
             seen.append(formula)

@@ -35,7 +35,7 @@ class Field(NamedTuple):
 class StateFormat:
     """A library's fields, in the order of its state dict."""
 
-    def __init__(self, fields: Mapping[Role, Field]) -> None:
+    def __init__(self, fields: dict[Role, Field]) -> None:
         self.fields = fields
         self.names: Names = tuple(fields[role].entries if role in fields else () for role in ROLES)
         packings = {role: field.packing for role, field in fields.items()}
@@ -95,6 +95,7 @@ THREE_COLUMNS = StateFormat(
         "counter": _COUNTER,
     }
 )
+THREE_COLUMNS_REAL_MEAN = StateFormat(THREE_COLUMNS.fields | {"mean": NATIVE_FORMAT.fields["mean"]})
 COMPLEX_VECTORS = StateFormat(
     {
         "weight": _one("weight", lambda c: (c, 2, 2)),

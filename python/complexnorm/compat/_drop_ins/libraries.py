@@ -18,6 +18,7 @@ from .formats import (
     PER_PART,
     SEPARATE,
     THREE_COLUMNS,
+    THREE_COLUMNS_REAL_MEAN,
     StateFormat,
 )
 
@@ -290,6 +291,13 @@ LIBRARIES = {
         ("normalized_shape",),
         kind="rms",
     ),
+}
+# `convert` also knows complexPyTorch's layer from before torch had complex tensors, which lives on
+# in pasted copies. It has no drop-in.
+CONVERTIBLE = LIBRARIES | {
+    "early complexpytorch": LIBRARIES["complexpytorch"]._replace(
+        state=THREE_COLUMNS_REAL_MEAN, call_style="pair"
+    )
 }
 
 
