@@ -83,6 +83,25 @@ def test_early_complexpytorch_is_converted(shape):
     assert_matches(layer.state_dict(), EarlyComplexPyTorch(3).state_dict())
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_native_layer_refuses_the_statistics_of_early_complexpytorch(channels):
+    """The mean alone has our name and shape, and would load."""
+    layer = cn.ComplexBatchNorm2d(channels, affine=False)
+    statistics = {name: t + 1 for name, t in EarlyComplexPyTorch(channels).named_buffers()}
+    with pytest.raises(RuntimeError, match="Load it into the original model"):
+        layer.load_state_dict(statistics, strict=False)
+    assert not layer.running_mean.any()
+
+
+def test_refusal_says_that_only_eval_mode_differs():
+    class GainedInEval(stand_ins.Dccrn):
+        def forward(self, inputs):
+            return super().forward(inputs) * (1 if self.training else 2)
+
+    with pytest.raises(ValueError, match=r"its output differs from .* in eval mode"):
+        cn.convert(GainedInEval(6), strict=True)
+
+
 @pytest.mark.parametrize(
     ("holder", "form"),
     [*((holder, "axis 1") for holder in HOLDERS), *(("named", form) for form in FORMS)],
@@ -131,7 +150,7 @@ def test_table_groups_equal_rows_and_ends_with_the_counts(capsys):
         "0 and 1 more Dccrn converted as se_dcunet",
         "2 ComplexBatchNorm ours already",
         "3 and 2 more Gained left alone, because its output differs from that of se_dcunet",
-        "For an edited copy of a known norm, undo the edit or use compat.drop_in. "
+        "If it is an edited copy of a known norm, try it without the edit. "
         "To vouch for a rule of your own, pass an example and rules={Gained: rule}.",
         "In all: 2 converted, 1 ours already, 3 left alone",
     ]

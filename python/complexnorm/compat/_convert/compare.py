@@ -54,6 +54,7 @@ def steps_of(module: nn.Module, call: Call, is_vouched: bool) -> list[tuple[str,
 def compare(module: nn.Module, rule: Rule, call: Call, training: bool) -> Case:
     """Raise a Failure, unless the rule equals the forward for all sizes of the free axes."""
     world = ClosedWorld(guard := Guard(rule.live), rule.is_vouched, rule.floor)
+    title = rule.name if training else f"{rule.name} in eval mode"
     for number, probe in enumerate(_PROBES + _WITH_ZEROS):
         if number == len(_PROBES):  # zeros are no generic points, so they must not count here
             for (_, name), reached in world.pieces.items():
@@ -66,7 +67,7 @@ def compare(module: nn.Module, rule: Rule, call: Call, training: bool) -> Case:
         state = trial.generic_state(by_rule, training)
         with _as_failure(world):
             expected = _observe(trial, forward, state)
-        _check_agreement(rule, expected, _observe(trial, by_rule, state), number, probe.has_zeros)
+        _check_agreement(title, expected, _observe(trial, by_rule, state), number, probe.has_zeros)
 
     for path, name in _attributes_read(by_rule, trial, state):
         guard.note(member_at(state, path), path, name)
@@ -88,7 +89,7 @@ def _as_failure(world: ClosedWorld) -> Iterator[None]:
 
 
 def _check_agreement(
-    rule: Rule, expected: dict[str, Any], found: dict[str, Any], number: int, has_zeros: bool
+    title: str, expected: dict[str, Any], found: dict[str, Any], number: int, has_zeros: bool
 ) -> None:
     for place, (label, theirs) in enumerate(expected.items()):
         if label == "type of output":
@@ -101,7 +102,7 @@ def _check_agreement(
                 theirs = theirs.where(theirs.isfinite(), ours)
             agrees = _agree(theirs, ours)
         if not agrees:
-            raise Failure(f"its {label} differs from that of {rule.name}", 3, number, place)
+            raise Failure(f"its {label} differs from that of {title}", 3, number, place)
 
 
 def _agree(theirs: Tensor, ours: Tensor) -> bool:

@@ -207,7 +207,7 @@ def _grouped(rows: Sequence[Row]) -> list[Row]:
 def _advice(rows: Sequence[Row]) -> str:
     rules = ", ".join(dict.fromkeys(f"{row.kind}: rule" for row in rows))
     return (
-        "For an edited copy of a known norm, undo the edit or use compat.drop_in. "
+        "If it is an edited copy of a known norm, try it without the edit. "
         f"To vouch for a rule of your own, pass an example and rules={{{rules}}}."
     )
 

@@ -11,7 +11,7 @@ from ..._core.checks import check_eps, check_integer, check_momentum
 from ..._layers.base import check_dtype, real_dtype, statistics_dtype
 from .formats import NATIVE_FORMAT, PARAMETERS, Field, Role
 from .layers import DropIn, WhiteningDropIn
-from .libraries import LIBRARIES, Configuration, Library, libraries_of
+from .libraries import CONVERTIBLE, LIBRARIES, Configuration, Library
 from .two_norms import ChildBatchNorm, SplitDropIn
 
 
@@ -121,15 +121,15 @@ def foreign_checkpoint_error(
     # Where the shapes could be ours, only the version tells: theirs is torch's default of 1.
     if has_our_shapes and version != 1:
         return None
-    names = [name for name, library in libraries_of(*kinds).items() if _wrote(library, state)]
+    names = [name for name, row in CONVERTIBLE.items() if row.kind in kinds and _wrote(row, state)]
     if not names:
         return None
-    layers = " or ".join(f"complexnorm.compat.drop_in({name!r}, ...)" for name in names)
+    homes = [f"complexnorm.compat.drop_in({name!r}, ...)" for name in names if name in LIBRARIES]
+    homes.append("the original model, before or after complexnorm.convert(model)")
     layer = prefix.rstrip(".") or "this layer"
     advice = (
-        f"comes from another library's complex norm, and means something else in "
-        f"complexnorm's own. Load it into {layers}, or into the original model, before or after "
-        "complexnorm.convert(model)."
+        "comes from another library's complex norm, and means something else in "
+        f"complexnorm's own. Load it into {' or '.join(homes)}."
     )
     if not has_our_shapes:
         return f"The state of {layer} {advice}"

@@ -301,5 +301,5 @@ CONVERTIBLE = LIBRARIES | {
 }
 
 
-def libraries_of(*kinds: Kind) -> dict[str, Library]:
-    return {name: library for name, library in LIBRARIES.items() if library.kind in kinds}
+def libraries_of(kind: Kind) -> dict[str, Library]:
+    return {name: library for name, library in LIBRARIES.items() if library.kind == kind}
