@@ -89,8 +89,8 @@ struct Columns {
   template <int kFirst, int kFields, size_t... kLane>
   static CN_INLINE void transpose_fields(const Real* const* sources, V* fields,
                                          std::index_sequence<kLane...> lanes) {
-    auto square =
-        Transposition<V>::of({Operand::load_numbers(sources[kLane] + kFirst, kFields - kFirst)...});
+    auto square = Transposition<V>::of(
+        {Operand::template load_numbers<kFields - kFirst>(sources[kLane] + kFirst)...});
     ((kFirst + kLane < kFields ? void(fields[kFirst + kLane] = square[kLane]) : void()), ...);
     if constexpr (kFirst + kPack < kFields)
       transpose_fields<kFirst + kPack, kFields>(sources, fields, lanes);

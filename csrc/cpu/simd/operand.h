@@ -197,10 +197,14 @@ class Operand {
 
   CN_INLINE Vec2<Real> front() const { return sample(0, 0); }
 
-  // Lanes past `count` are zero.
-  static CN_INLINE V load_numbers(const Real* from, int count) {
-    return count >= kPack ? Codec<Isa, Real>::load(from, Whole{})
-                          : Codec<Isa, Real>::load(from, count);
+  // Lanes past `kCount` are zero.
+  template <int kCount>
+  static CN_INLINE V load_numbers(const Real* from) {
+    if constexpr (kCount >= kPack) {
+      return Codec<Isa, Real>::load(from, Whole{});
+    } else {
+      return Codec<Isa, Real>::load(from, kCount);
+    }
   }
 
   template <class Count>
