@@ -62,6 +62,8 @@ PER_SAMPLE = {
     "odd groups as rows": Norm((5, 6, 37), 3),
     "groups of tokens": Norm((301, 24), 3),
     "blocks that start at any group": Norm((111, 56, 2), 7),
+    "groups whose parameters fill shared memory": Norm((2, 2048), 2, slope=0.25),
+    "groups whose parameters fill it in float64": Norm((2, 512), 2, slope=0.25),
     "groups with their parameters in scratch": Norm((2, 2060), 2, slope=0.25),
     "odd short rows": Norm((67, 13)),
     "several rows for each warp": Norm((2101, 32)),
