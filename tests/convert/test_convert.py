@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import complexnorm as cn
-from complexnorm.compat._drop_ins.libraries import LIBRARIES
+from complexnorm.compat._drop_ins.libraries import CONVERTIBLE
 from tests.drop_ins import stand_ins
 from tests.drop_ins.originals import (
     assert_matches,
@@ -333,10 +333,10 @@ def test_look_alike_is_left_alone_with_the_reason(kind):
 )
 @pytest.mark.parametrize("channels", [2, 64])
 def test_comparison_tells_each_convention_apart(switch, channels, monkeypatch):
-    library = LIBRARIES["complextorch"]
+    library = CONVERTIBLE["complextorch"]
     flipped = library.conventions._replace(**{switch: not getattr(library.conventions, switch)})
     for name in ("cplxmodule", "complextorch"):
-        monkeypatch.setitem(LIBRARIES, name, LIBRARIES[name]._replace(conventions=flipped))
+        monkeypatch.setitem(CONVERTIBLE, name, CONVERTIBLE[name]._replace(conventions=flipped))
     with pytest.raises(ValueError, match="differs from that of"):
         cn.convert(complextorch.nn.BatchNorm3d(channels), strict=True)
 

@@ -271,11 +271,12 @@ class Unusual(Norm):
         return z * Root.apply(power.mean(-1, keepdim=True) + self.eps) * self.gain
 
 
-def test_vouched_module_may_use_any_operation_and_is_still_guarded(monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("gain", 2), ("apply", torch.sqrt)])
+def test_vouched_module_may_use_any_operation_and_is_still_guarded(name, value, monkeypatch):
     module = cn.convert(Unusual(), example=(Z,), rules={Unusual: right}, strict=True)
     calls.clear()
     torch.testing.assert_close(module(Z), Unusual()(Z))
-    monkeypatch.setattr(Root, "gain", 2)
+    monkeypatch.setattr(Root, name, value)
     torch.testing.assert_close(module(Z), Unusual()(Z))
     assert calls == [module]
 

@@ -265,9 +265,7 @@ class ClosedWorld:
         return output
 
     def read_attribute(self, owner: object, name: str) -> Any:
-        value = getattr(owner, name, MISSING)
-        if value is MISSING or not inspect.ismethod(value):  # each read makes a new bound method
-            self.guard.note_attribute(owner, name)
+        value = self.guard.note_attribute(owner, name)
         if value is MISSING:
             raise AttributeError(name)
         return self.hand(value, name)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Number
-from types import CellType, FunctionType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Size, Tensor, nn
@@ -33,7 +33,9 @@ def _kept(value: Any) -> Any:
 
 
 def _are_equal(now: Any, then: Any) -> bool:
-    return type(now) is type(then) and is_plain(now) and bool(now == then)
+    # Each read of a bound method makes a new object.
+    has_value = is_plain(now) or isinstance(now, (MethodType, BuiltinMethodType))
+    return type(now) is type(then) and has_value and bool(now == then)
 
 
 @dataclass(slots=True)
