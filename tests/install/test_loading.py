@@ -58,7 +58,7 @@ def test_a_missing_cuda_binary_is_an_error_if_it_is_required(cuda_torch, monkeyp
 def one_new_card_and_two_old(monkeypatch):
     current = []
     binary = SimpleNamespace(architectures=["sm_80"], covers_current_device=lambda: not current[-1])
-    monkeypatch.setattr(loader, "_binaries", {"cuda": binary})
+    monkeypatch.setitem(loader._binaries, "cuda", binary)
     monkeypatch.setattr(loader, "_covered_cards", {})
     for name, answer in {
         "is_available": lambda: True,
