@@ -10,9 +10,11 @@ WINDOWS_PACKAGES := torch==$(TORCH) filelock fsspec jinja2 markupsafe mpmath==1.
 WINDOWS_TESTS := tests/install/test_windows.py \
 	tests/kernels/test_accuracy.py::test_reference_is_within_bounds
 
+# All of the C++ runtime must be Microsoft's. Mixed with Wine's, any error of torch corrupts the heap.
+WINDOWS_RUNTIME := ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_atomic_wait
 # Z: is Wine's name for the root of the file system. The rest lets torch's libraries load.
 WINE := env -u PYTHONPATH WINEPREFIX=$(CURDIR)/$(WINDOWS)/wine WINEDEBUG=-all \
-	WINEDLLOVERRIDES='ucrtbase=n,b;winedbg.exe,mscoree,mshtml=d' KMP_AFFINITY=disabled \
+	WINEDLLOVERRIDES='$(WINDOWS_RUNTIME)=n,b;winedbg.exe,mscoree,mshtml=d' KMP_AFFINITY=disabled \
 	WINEPATH='Z:$(CURDIR)/$(WINDOWS)/python;Z:$(CURDIR)/$(WINDOWS)/python/Library/bin' \
 	PIP_NO_INDEX=1 PIP_FIND_LINKS='Z:$(CURDIR)/$(WINDOWS)/wheels' wine
 WINDOWS_PYTHON := $(WINE) $(CURDIR)/$(WINDOWS)/python/python.exe
