@@ -36,7 +36,8 @@ test test-integration test-slow: build $(VENV)/.extra-examples $(VENV)/.extra-te
 # FAST_PATH=0 tests what a user gets who has a wheel from another torch, and no compiler.
 ifeq ($(FAST_PATH),0)
 export _COMPLEXNORM_WITHOUT_FAST_PATH := 1
-override ARGS += --ignore tests/dispatch/test_fast_path.py
+override ARGS += --ignore tests/dispatch/test_fast_path.py \
+	--deselect tests/drop_ins/test_routes.py::test_a_drop_in_reads_and_writes_its_state_where_it_lies
 endif
 
 test:
