@@ -13,7 +13,7 @@ from torch import nn
 import complexnorm as cn
 from tests.drop_ins import stand_ins
 from tests.install.scaffold import TRAIN_A_STEP
-from tests.install.test_workers import check_a_worker_computes_what_its_parent_does
+from tests.layers.test_workers import check_a_worker_computes_what_its_parent_does
 from tests.support import oracle
 
 

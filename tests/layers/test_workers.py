@@ -34,7 +34,9 @@ def check_a_worker_computes_what_its_parent_does(method):
     cn.scratch.set_limit("1 MiB")
     data = Normalising(norm.eval(), torch.randn(8, 3, 2))
     y, *facts = data[0]
-    loader = DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context=method)
+    loader = DataLoader(
+        data, batch_size=None, num_workers=1, multiprocessing_context=method, timeout=120
+    )
     [(worker_y, *worker_facts)] = loader
     assert torch.equal(worker_y, y)
     assert worker_facts == facts
