@@ -6,11 +6,9 @@ from functools import partial
 
 import torch
 
-from complexnorm.compat._drop_ins.libraries import libraries_of
-
 from . import contenders, report
 from .cases import FRAME, TINY, Case
-from .drop_ins import drop_in_steps
+from .drop_ins import BATCH_NORMS, drop_in_steps
 from .timing import Step, measure
 
 _NATIVE = (
@@ -36,7 +34,7 @@ def _steps(case: Case, device: torch.device, real: bool, compiled: bool = False)
 def _pairs(device: torch.device) -> Iterator[tuple[str, Steps, Steps]]:
     for case in _NATIVE:
         yield case.name, _steps(case, device, real=False), _steps(case, device, real=True)
-    for name in libraries_of("batch"):
+    for name in BATCH_NORMS:
         step, evaluation = (
             drop_in_steps(name, TINY, mode, device)["drop-in"] for mode in (True, False)
         )

@@ -12,6 +12,8 @@ from complexnorm.compat._drop_ins.libraries import LIBRARIES
 from .cases import Case
 from .timing import Step
 
+BATCH_NORMS = [name for name, library in LIBRARIES.items() if library.kind == "batch"]
+
 
 class Cplx(NamedTuple):
     real: Tensor

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import complexnorm as cn
-from complexnorm.compat._drop_ins.libraries import libraries_of
 
 from . import contenders
 from .cases import CASES, MEDIUM, PER_SAMPLE_CASES, Case
-from .drop_ins import drop_in_steps
+from .drop_ins import BATCH_NORMS, drop_in_steps
 from .encoder import encoder_steps
 from .timing import Step, measure
 
@@ -59,7 +58,7 @@ def activations(device: torch.device, seconds: float) -> Ratios:
 
 
 def drop_ins(device: torch.device, seconds: float) -> Ratios:
-    for name in libraries_of("batch"):
+    for name in BATCH_NORMS:
         ratio = _over_first(drop_in_steps(name, MEDIUM, True, device), seconds / 4)["drop-in"]
         yield f"medium: step of the {name} drop-in / native", ratio
 

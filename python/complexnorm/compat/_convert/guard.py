@@ -33,9 +33,11 @@ def _kept(value: Any) -> Any:
 
 
 def _are_equal(now: Any, then: Any) -> bool:
+    if type(now) is not type(then):
+        return False
     # Each read of a bound method makes a new object.
     has_value = is_plain(now) or isinstance(now, (MethodType, BuiltinMethodType))
-    return type(now) is type(then) and has_value and bool(now == then)
+    return has_value and bool(now == then)
 
 
 @dataclass(slots=True)

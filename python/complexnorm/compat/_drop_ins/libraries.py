@@ -299,7 +299,3 @@ CONVERTIBLE = LIBRARIES | {
         state=THREE_COLUMNS_REAL_MEAN, call_style="pair"
     )
 }
-
-
-def libraries_of(kind: Kind) -> dict[str, Library]:
-    return {name: library for name, library in LIBRARIES.items() if library.kind == kind}
