@@ -56,11 +56,13 @@ test-slow:
 		$(or $(SLOW_$(or $(PART),layers)),$(error PART must be layers or tools)) $(ARGS)
 
 # The tests of `test` and `test-integration`, in a copy of the checkout with counting binaries.
+# Only its objects are kept between runs, so that a deleted file leaves the copy too.
 COVERED := build/coverage
 IN_COVERED = cd $(COVERED) && PYTHONPATH=$$PWD/python
 
 test-coverage: $(VENV)/.extra-examples $(VENV)/.extra-test $(VENV)/.extra-coverage
-	mkdir -p $(COVERED) && find $(COVERED) -name '*.gcda' -delete
+	mkdir -p $(COVERED)/build && find $(COVERED)/build -name '*.gcda' -delete
+	find $(COVERED) -mindepth 1 -maxdepth 1 ! -name build -exec rm -rf {} +
 	git ls-files --cached --others --exclude-standard | tar -cT - | tar -xC $(COVERED)
 	$(IN_COVERED) CFLAGS=--coverage CXXFLAGS=--coverage LDFLAGS=--coverage COMPLEXNORM_CUDA=0 \
 		python setup.py --quiet build_ext --inplace | $(PROGRESS)
