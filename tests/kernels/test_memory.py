@@ -52,18 +52,20 @@ def test_two_thousand_steps_leave_memory_flat(training, backward, inplace, devic
     norm.train(training)
     x = oracle.sample((4, 4, 16), device).requires_grad_()
 
-    def run(steps):
+    def resident_growth(steps):
+        before = resident_bytes()
         for _ in range(steps):
             y = norm(x.clone())
             if backward:
                 y.backward(x.detach())
-        return live_tensors(), resident_bytes(), allocated_bytes()
+        return resident_bytes() - before
 
-    run(100)  # glibc maps the first list of all objects, and keeps the second in its heap
-    before, after = run(100), run(2_000)
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 2**19
-    assert after[2] - before[2] < 2_000 * 16  # less than malloc's smallest block for each step
+    resident_growth(200)
+    tensors, allocated = live_tensors(), allocated_bytes()
+    # A leak shows in every round. One alone may grow because Linux fills huge pages meanwhile.
+    assert min(resident_growth(500) for _ in range(4)) < 2**17
+    assert allocated_bytes() - allocated < 2_000 * 16  # under malloc's smallest block for each step
+    assert live_tensors() == tensors
 
 
 @pytest.mark.usefixtures("no_collector")
